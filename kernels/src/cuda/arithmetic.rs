@@ -1,0 +1,18 @@
+//! Instructions that LLVM does not choose by itself.
+
+use core::arch::asm;
+
+/// The upper half of a product, which LLVM would take from a 64-bit multiplication.
+#[inline(always)]
+pub fn multiply_high(a: u32, b: u32) -> u32 {
+    let high;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!(
+            "mul.hi.u32 {}, {}, {};",
+            out(reg32) high, in(reg32) a, in(reg32) b,
+            options(nostack, nomem, pure),
+        );
+    }
+    high
+}

@@ -1,0 +1,112 @@
+//! Loads and stores.
+//!
+//! They take a predicate because a branch round each load makes ptxas wait for one before it
+//! issues the next. An inactive load returns zeros: an undefined result would keep its register
+//! alive through the whole kernel.
+
+use core::arch::asm;
+
+macro_rules! cell_load {
+    ($(#[$doc:meta])* $name:ident, $space:literal, $address:ty, $class:ident) => {
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// If `active`, `address` is 16-byte aligned and 16 bytes there are readable.
+        #[inline(always)]
+        pub unsafe fn $name(address: $address, active: bool) -> [u32; 4] {
+            let (a, b, c, d);
+            // SAFETY: the caller vouches for the address.
+            unsafe {
+                asm!(
+                    "{{ .reg .pred p; setp.ne.u32 p, {5}, 0;",
+                    concat!("@p ld.", $space, ".v4.u32 {{{0}, {1}, {2}, {3}}}, [{4}]; }}"),
+                    inout(reg32) 0 => a, inout(reg32) 0 => b,
+                    inout(reg32) 0 => c, inout(reg32) 0 => d,
+                    in($class) address, in(reg32) active as u32,
+                    options(nostack),
+                );
+            }
+            [a, b, c, d]
+        }
+    };
+}
+
+cell_load!(
+    /// Loads 16 bytes of global memory.
+    load_cell, "global", u64, reg64
+);
+cell_load!(
+    /// Loads 16 bytes of shared memory.
+    load_shared_cell, "shared", u32, reg32
+);
+
+/// Stores 16 bytes to global memory.
+///
+/// # Safety
+/// If `active`, `address` is 16-byte aligned and 16 bytes there are writable.
+#[inline(always)]
+pub unsafe fn store_cell(address: u64, [a, b, c, d]: [u32; 4], active: bool) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {5}, 0;",
+            "@p st.global.v4.u32 [{4}], {{{0}, {1}, {2}, {3}}}; }}",
+            in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+            in(reg64) address, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+}
+
+/// Loads `BITS` bits (8, 16 or 32) of global memory.
+///
+/// # Safety
+/// If `active`, `address` is aligned for that width and readable.
+#[inline(always)]
+pub unsafe fn load<const BITS: u32>(address: u64, active: bool) -> u32 {
+    let value;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.global.u{3} {0}, [{1}]; }}",
+            inout(reg32) 0 => value, in(reg64) address, in(reg32) active as u32, const BITS,
+            options(nostack),
+        );
+    }
+    value
+}
+
+/// Stores the low `BITS` bits (8, 16 or 32) of `value` to global memory.
+///
+/// # Safety
+/// If `active`, `address` is aligned for that width and writable.
+#[inline(always)]
+pub unsafe fn store<const BITS: u32>(address: u64, value: u32, active: bool) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p st.global.u{3} [{1}], {0}; }}",
+            in(reg32) value, in(reg64) address, in(reg32) active as u32, const BITS,
+            options(nostack),
+        );
+    }
+}
+
+/// The generic address of a kernel's second parameter. Indexing the parameter itself at run time
+/// would copy all of it to the stack.
+#[macro_export]
+macro_rules! second_param_address {
+    ($entry:ident) => {{
+        let address: u64;
+        // SAFETY: only computes an address; ptxas rejects a parameter that does not exist.
+        unsafe {
+            core::arch::asm!(
+                concat!("mov.b64 {0}, ", stringify!($entry), "_param_1;"),
+                "cvta.param.u64 {0}, {0};",
+                out(reg64) address,
+                options(nostack, nomem, pure),
+            );
+        }
+        address
+    }};
+}

@@ -1,0 +1,31 @@
+//! The entry points. Each has the contract of [`GpuTables::new`].
+
+use super::gpu::GpuTables;
+use super::{InlineWords, Pairs, Ragged, Scan};
+use crate::cuda::warp;
+
+macro_rules! movers {
+    ($params:ty, $indirect:ident, $inline:ident) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $indirect(params: $params, own_words: u64) {
+            // SAFETY: the host passes a checked plan and the address of its tables.
+            unsafe { GpuTables::new(own_words) }.move_runs(&params);
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $inline(params: $params, _: InlineWords) {
+            let own_words = crate::second_param_address!($inline);
+            // SAFETY: the host passes a checked plan, and its tables as the second parameter.
+            unsafe { GpuTables::new(own_words) }.move_runs(&params);
+        }
+    };
+}
+
+movers!(Pairs, kvferry_pairs, kvferry_pairs_inline);
+movers!(Ragged, kvferry_ragged, kvferry_ragged_inline);
+
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_scan(params: Scan, own_words: u64) {
+    // SAFETY: the host passes a checked plan, its scratch, and one warp for each group.
+    params.scan_group(&unsafe { GpuTables::new(own_words) }, warp::index_in_grid().0);
+}

@@ -1,0 +1,206 @@
+//! The movement traits on real hardware.
+//!
+//! Their methods are safe to call because a value of these types exists only inside a launch
+//! whose parameters the host has vouched for, in a block of whole warps.
+
+#[cfg(feature = "hopper")]
+use super::Tiling;
+use super::{Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_task};
+#[cfg(feature = "hopper")]
+use crate::cuda::bulk;
+use crate::cuda::{memory, warp};
+
+pub struct GpuTables {
+    own_words: u64,
+}
+
+impl GpuTables {
+    /// # Safety
+    /// The launch's parameters describe valid tables and runs, its own words lie at `own_words`,
+    /// and its blocks are whole warps with the shared memory that the tiling asks for.
+    #[inline(always)]
+    pub unsafe fn new(own_words: u64) -> Self {
+        Self { own_words }
+    }
+
+    #[inline(always)]
+    fn entry<T>(&self, table: Table, index: u32) -> *mut T {
+        (table.address(self.own_words) as *mut T).wrapping_add(index as usize)
+    }
+
+    /// Moves this warp's tasks.
+    #[inline(always)]
+    pub fn move_runs(&self, runs: &impl Runs<Self>) {
+        let mut lane = GpuLane {
+            segment: Segment::default(),
+            #[cfg(feature = "hopper")]
+            buffer: Buffer::new(runs.tiling()),
+        };
+        let segments = runs.segment_count(self);
+        for first in runs.tiling().tasks(segments, warp::index_in_grid()) {
+            lane.segment = runs.segment(self, segments, first, warp::lane());
+            move_task(&mut lane, runs.tiling());
+        }
+        // Shared memory goes to another block as soon as this one ends.
+        #[cfg(feature = "hopper")]
+        bulk::wait_until_stores_have_read();
+    }
+}
+
+impl Tables for GpuTables {
+    #[inline(always)]
+    fn word(&self, table: Table, index: u32) -> u64 {
+        // SAFETY: the table is valid, by the contract of `new`.
+        unsafe { self.entry::<u64>(table, index).read() }
+    }
+
+    #[inline(always)]
+    fn half_word(&self, table: Table, index: u32) -> u32 {
+        // SAFETY: the table is valid, by the contract of `new`.
+        unsafe { self.entry::<u32>(table, index).read() }
+    }
+}
+
+impl ScanLane for GpuTables {
+    #[inline(always)]
+    fn index(&self) -> u32 {
+        warp::lane()
+    }
+
+    #[inline(always)]
+    fn prefix_sum(&self, value: impl Fn(u32) -> u32) -> (u32, u32) {
+        // SAFETY: the scan calls this outside any branch that depends on the lane.
+        unsafe { warp::prefix_sum(value(warp::lane())) }
+    }
+
+    #[inline(always)]
+    fn set_half_word(&self, table: Table, index: u32, value: u32) {
+        // SAFETY: the table is valid, by the contract of `new`, and each entry has one writer.
+        unsafe { self.entry::<u32>(table, index).write(value) }
+    }
+}
+
+/// A warp's part of shared memory.
+#[cfg(feature = "hopper")]
+struct Buffer {
+    start: u32,
+    barrier: u32,
+    parity: u32,
+}
+
+#[cfg(feature = "hopper")]
+impl Buffer {
+    #[inline(always)]
+    fn new(tiling: &Tiling) -> Self {
+        let barrier = bulk::shared_base() + Tiling::barrier_offset(warp::index_in_block());
+        if tiling.uses_bulk() && warp::lane() == 0 {
+            // SAFETY: the barrier is this warp's alone; `fetch` syncs before any lane uses it.
+            unsafe { bulk::init_barrier(barrier, crate::WARP_LANES) };
+        }
+        let start = bulk::shared_base() + tiling.buffer_offset(warp::index_in_block());
+        Self { start, barrier, parity: 0 }
+    }
+}
+
+struct GpuLane {
+    segment: Segment,
+    #[cfg(feature = "hopper")]
+    buffer: Buffer,
+}
+
+#[cfg_attr(not(feature = "hopper"), expect(unused_variables))]
+impl Lane for GpuLane {
+    #[inline(always)]
+    fn has_bulk(&self) -> bool {
+        cfg!(feature = "hopper")
+    }
+
+    #[inline(always)]
+    fn index(&self) -> u32 {
+        warp::lane()
+    }
+
+    #[inline(always)]
+    fn own_segment(&self) -> Segment {
+        self.segment
+    }
+
+    #[inline(always)]
+    fn segment_of(&self, owner: u32) -> Segment {
+        // SAFETY: the mover calls this with the whole warp.
+        unsafe {
+            Segment {
+                src: warp::shuffle_wide(self.segment.src, owner),
+                dst: warp::shuffle_wide(self.segment.dst, owner),
+                shape: warp::shuffle(self.segment.shape, owner),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn any(&self, test: impl Fn(Segment) -> bool) -> bool {
+        // SAFETY: the mover calls this with the whole warp.
+        unsafe { warp::any(test(self.segment)) }
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
+        #[cfg(feature = "hopper")]
+        {
+            let Bulk { global, offset, bytes } = request(warp::lane(), self.segment);
+            let Buffer { start, barrier, parity } = self.buffer;
+            bulk::wait_until_stores_have_read();
+            // SAFETY: the whole warp is here, and after the sync no lane still reads the buffer.
+            // The request lies inside a valid run and inside the buffer.
+            unsafe {
+                warp::sync();
+                bulk::arrive_and_load(start + offset, global, bytes, barrier);
+                bulk::wait(barrier, parity);
+            }
+            self.buffer.parity ^= 1;
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self, request: Bulk) {
+        // SAFETY: the request lies inside a valid run and inside the buffer, and both the next
+        // `fetch` and the end of the kernel wait for it.
+        #[cfg(feature = "hopper")]
+        unsafe {
+            bulk::store(request.global, self.buffer.start + request.offset, request.bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn load_buffered_cell(&mut self, offset: u32, active: bool) -> [u32; 4] {
+        #[cfg(feature = "hopper")]
+        // SAFETY: an active offset is a cell that `fetch` has filled.
+        return unsafe { memory::load_shared_cell(self.buffer.start + offset, active) };
+        #[cfg(not(feature = "hopper"))]
+        [0; 4]
+    }
+
+    #[inline(always)]
+    fn load_cell(&mut self, address: u64, active: bool) -> [u32; 4] {
+        // SAFETY: an active address is an aligned cell inside a valid run.
+        unsafe { memory::load_cell(address, active) }
+    }
+
+    #[inline(always)]
+    fn store_cell(&mut self, address: u64, cell: [u32; 4], active: bool) {
+        // SAFETY: an active address is an aligned cell inside a valid run.
+        unsafe { memory::store_cell(address, cell, active) }
+    }
+
+    #[inline(always)]
+    fn load<const BITS: u32>(&mut self, address: u64, active: bool) -> u32 {
+        // SAFETY: an active address is an aligned unit inside a valid run.
+        unsafe { memory::load::<BITS>(address, active) }
+    }
+
+    #[inline(always)]
+    fn store<const BITS: u32>(&mut self, address: u64, value: u32, active: bool) {
+        // SAFETY: an active address is an aligned unit inside a valid run.
+        unsafe { memory::store::<BITS>(address, value, active) }
+    }
+}

@@ -1,0 +1,62 @@
+//! Moves runs of bytes. Every copy, permute and transfer is this one job.
+//!
+//! A *run* is contiguous on both sides. Runs are cut into *segments* of a bounded number of
+//! 16-byte *cells*, and a warp takes a *task* of up to 32 segments. Each lane locates one segment,
+//! then the warp moves them together, so equal tasks are equal bytes whatever the runs' length.
+
+#[cfg(all(target_arch = "nvptx64", feature = "movement"))]
+mod entries;
+#[cfg(all(target_arch = "nvptx64", feature = "movement"))]
+mod gpu;
+mod mover;
+mod pairs;
+mod ragged;
+mod segment;
+mod tables;
+mod tiling;
+
+pub use mover::{Bulk, Lane, move_task};
+pub use pairs::Pairs;
+pub use ragged::{Ragged, Scan, ScanLane};
+pub use segment::{CELL_BYTES, Run, Segment};
+pub use tables::{INLINE_WORDS, InlineWords, Table, Tables};
+pub use tiling::{MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Runs, Tiling};
+
+use crate::manifest::{Entry, Module};
+
+/// The two entry points of a kernel, which differ in where its own tables are.
+#[derive(Clone, Copy, Debug)]
+pub struct Entries {
+    /// Takes the tables' address.
+    pub indirect: Entry,
+    /// Takes the tables by value.
+    pub inline: Entry,
+}
+
+macro_rules! entries {
+    ($name:literal, $params:ty) => {
+        Entries {
+            indirect: Entry {
+                name: $name,
+                max_threads: MAX_THREADS,
+                param_bytes: &[size_of::<$params>(), size_of::<u64>()],
+            },
+            inline: Entry {
+                name: concat!($name, "_inline"),
+                max_threads: MAX_THREADS,
+                param_bytes: &[size_of::<$params>(), size_of::<InlineWords>()],
+            },
+        }
+    };
+}
+
+pub const PAIRS: Entries = entries!("kvferry_pairs", Pairs);
+pub const RAGGED: Entries = entries!("kvferry_ragged", Ragged);
+/// Has no inline form, since it writes to its tables.
+pub const SCAN: Entry = entries!("kvferry_scan", Scan).indirect;
+
+pub const MODULE: Module = Module {
+    name: "movement",
+    entries: &[PAIRS.indirect, PAIRS.inline, RAGGED.indirect, RAGGED.inline, SCAN],
+    has_hopper_build: true,
+};

@@ -1,0 +1,172 @@
+//! Moves the segments of one task. Written against [`Lane`], so a CPU can run it too.
+
+use core::array;
+
+use super::{CELL_BYTES, Run, Segment, Tiling};
+use crate::WARP_LANES;
+
+/// Segments of at most this many cells are too short to share their loose bytes across a warp.
+const SHORT_SEGMENT_CELLS: u32 = 2;
+
+/// A copy between global memory and the warp's buffer. All three fields are multiples of 16.
+#[derive(Clone, Copy, Debug)]
+pub struct Bulk {
+    pub global: u64,
+    pub offset: u32,
+    pub bytes: u32,
+}
+
+/// One lane of a warp whose lanes each hold a segment. An access that is not `active` does nothing.
+pub trait Lane {
+    /// Whether [`fetch`](Self::fetch), [`flush`](Self::flush) and the buffer exist.
+    fn has_bulk(&self) -> bool;
+    fn index(&self) -> u32;
+    fn own_segment(&self) -> Segment;
+    /// The segment of lane `owner % 32`. The whole warp calls it.
+    fn segment_of(&self, owner: u32) -> Segment;
+    /// Whether `test` holds for any lane's segment. The whole warp calls it.
+    fn any(&self, test: impl Fn(Segment) -> bool) -> bool;
+    /// Fills the buffer with each lane's `request`, and waits. The whole warp calls it.
+    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk);
+    /// Writes part of the buffer out.
+    fn flush(&mut self, request: Bulk);
+    fn load_buffered_cell(&mut self, offset: u32, active: bool) -> [u32; 4];
+    fn load_cell(&mut self, address: u64, active: bool) -> [u32; 4];
+    fn store_cell(&mut self, address: u64, cell: [u32; 4], active: bool);
+    fn load<const BITS: u32>(&mut self, address: u64, active: bool) -> u32;
+    fn store<const BITS: u32>(&mut self, address: u64, value: u32, active: bool);
+}
+
+/// One lane's share of a task.
+#[inline(always)]
+pub fn move_task<L: Lane>(lane: &mut L, tiling: &Tiling) {
+    let shifted = lane.any(Segment::is_shifted);
+    let from_global = |lane: &mut L, _, segment: Segment, cell: u32, active| {
+        let start = segment.src - u64::from(segment.shift());
+        lane.load_cell(start + u64::from(cell * CELL_BYTES), active)
+    };
+    if lane.has_bulk() && tiling.uses_bulk() {
+        move_through_buffer(lane, tiling, shifted);
+    } else if shifted {
+        move_cells::<L, 2, true>(lane, tiling, from_global);
+    } else {
+        move_cells::<L, 4, false>(lane, tiling, from_global);
+    }
+
+    if !lane.any(Segment::has_loose_bytes) {
+        return;
+    }
+    if tiling.segment_cells.get() <= SHORT_SEGMENT_CELLS {
+        let [head, tail] = lane.own_segment().loose_bytes();
+        move_alone(lane, head);
+        move_alone(lane, tail);
+    } else {
+        move_loose_bytes(lane, tiling);
+    }
+}
+
+/// Each lane fetches its segment with one bulk copy, and sends it on with another if it can.
+#[inline(always)]
+fn move_through_buffer<L: Lane>(lane: &mut L, tiling: &Tiling, shifted: bool) {
+    let slot_bytes = (tiling.segment_cells.get() + u32::from(shifted)) * CELL_BYTES;
+    lane.fetch(|owner, segment| Bulk {
+        global: segment.src - u64::from(segment.shift()),
+        offset: owner * slot_bytes,
+        bytes: (segment.cells() + u32::from(segment.is_shifted())) * CELL_BYTES,
+    });
+    if shifted {
+        move_cells::<L, 2, true>(lane, tiling, |lane, owner, _, cell, active| {
+            lane.load_buffered_cell(owner * slot_bytes + cell * CELL_BYTES, active)
+        });
+    } else {
+        let segment = lane.own_segment();
+        lane.flush(Bulk {
+            global: segment.dst,
+            offset: lane.index() * slot_bytes,
+            bytes: segment.cells() * CELL_BYTES,
+        });
+    }
+}
+
+/// Neighbouring lanes take neighbouring cells, and each loads `DEPTH` cells before it stores one.
+/// `load` is given the owning lane, its segment and the number of an aligned source cell.
+#[inline(always)]
+fn move_cells<L: Lane, const DEPTH: usize, const SHIFTED: bool>(
+    lane: &mut L,
+    tiling: &Tiling,
+    load: impl Fn(&mut L, u32, Segment, u32, bool) -> [u32; 4],
+) {
+    let task_cells = tiling.task_segments * tiling.segment_cells.get();
+    let mut first = 0;
+    while first < task_cells {
+        let loaded: [_; DEPTH] = array::from_fn(|row| {
+            let place = first + row as u32 * WARP_LANES + lane.index();
+            let (owner, cell) = tiling.segment_cells.div_rem(place);
+            let segment = lane.segment_of(owner);
+            let active = (place < task_cells) & (cell < segment.cells());
+            let low = load(lane, owner, segment, cell, active);
+            let high = match SHIFTED {
+                true => load(lane, owner, segment, cell + 1, active & (segment.shift() != 0)),
+                false => low,
+            };
+            (segment.dst + u64::from(cell * CELL_BYTES), low, high, segment.shift(), active)
+        });
+        for &(address, low, high, shift, active) in &loaded {
+            lane.store_cell(address, if SHIFTED { realign(low, high, shift) } else { low }, active);
+        }
+        first += DEPTH as u32 * WARP_LANES;
+    }
+}
+
+/// The 16 bytes that start `shift` bytes into `low`. Selects, since indexing would use the stack.
+#[inline(always)]
+fn realign(low: [u32; 4], high: [u32; 4], shift: u32) -> [u32; 4] {
+    let pick = |bit: u32, near: u32, far: u32| {
+        core::hint::select_unpredictable(shift & bit != 0, far, near)
+    };
+    let words = [low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]];
+    let words: [u32; 6] = array::from_fn(|i| pick(8, words[i], words[i + 2]));
+    let words: [u32; 5] = array::from_fn(|i| pick(4, words[i], words[i + 1]));
+    array::from_fn(|i| {
+        ((u64::from(words[i + 1]) << 32 | u64::from(words[i])) >> (shift % 4 * 8)) as u32
+    })
+}
+
+/// The warp moves heads and tails a byte to a lane, those of several segments at a time.
+#[inline(always)]
+fn move_loose_bytes(lane: &mut impl Lane, tiling: &Tiling) {
+    const DEPTH: usize = 4;
+    let byte = u64::from(lane.index());
+    let mut first = 0;
+    while first < tiling.task_segments {
+        let loaded: [_; DEPTH] = array::from_fn(|row| {
+            lane.segment_of(first + row as u32).loose_bytes().map(|run| {
+                let active = byte < run.bytes;
+                (run.dst + byte, lane.load::<8>(run.src + byte, active), active)
+            })
+        });
+        for &(address, value, active) in loaded.as_flattened() {
+            lane.store::<8>(address, value, active);
+        }
+        first += DEPTH as u32;
+    }
+}
+
+/// One lane moves a few bytes, in the widest unit that their alignment allows.
+#[inline(always)]
+fn move_alone(lane: &mut impl Lane, run: Run) {
+    #[inline(always)]
+    fn in_units<const BITS: u32>(lane: &mut impl Lane, run: Run) {
+        let mut done = 0;
+        while done < run.bytes {
+            let value = lane.load::<BITS>(run.src + done, true);
+            lane.store::<BITS>(run.dst + done, value, true);
+            done += u64::from(BITS / 8);
+        }
+    }
+    match (run.src | run.dst | run.bytes) % 4 {
+        0 => in_units::<32>(lane, run),
+        2 => in_units::<16>(lane, run),
+        _ => in_units::<8>(lane, run),
+    }
+}

@@ -1,0 +1,115 @@
+//! Runs with a size each. A running total of their segments maps a segment back to its run.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Run, Runs, Table, Tables, Tiling};
+use crate::WARP_LANES;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Ragged {
+    pub src: Table,
+    pub dst: Table,
+    pub sizes: Table,
+    /// For each run, the segments in it and in all before it, as 32-bit values.
+    pub ends: Table,
+    pub tiling: Tiling,
+    /// At least 1.
+    pub runs: u32,
+    pub padding: u32,
+}
+
+impl Ragged {
+    /// Fixed, so that the totals can be made before anything is known about the sizes.
+    pub const SEGMENT_CELLS: u32 = 64;
+
+    #[inline(always)]
+    pub const fn segments_in(bytes: u64) -> u64 {
+        Run::segment_count(bytes, Self::SEGMENT_CELLS)
+    }
+}
+
+impl<T: Tables> Runs<T> for Ragged {
+    #[inline(always)]
+    fn tiling(&self) -> &Tiling {
+        &self.tiling
+    }
+
+    #[inline(always)]
+    fn segment_count(&self, tables: &T) -> u32 {
+        tables.half_word(self.ends, self.runs - 1)
+    }
+
+    #[inline(always)]
+    fn locate(&self, tables: &T, segment: u32) -> (Run, u32) {
+        let (mut low, mut high, mut start) = (0, self.runs - 1, 0);
+        while low < high {
+            let middle = (low + high) / 2;
+            let end = tables.half_word(self.ends, middle);
+            if end <= segment {
+                (low, start) = (middle + 1, end);
+            } else {
+                high = middle;
+            }
+        }
+        let run = Run {
+            src: tables.word(self.src, low),
+            dst: tables.word(self.dst, low),
+            bytes: tables.word(self.sizes, low),
+        };
+        (run, segment - start)
+    }
+}
+
+/// Makes [`Ragged::ends`] from sizes on the device, in two launches: one totals each group of
+/// runs, the next writes the running totals.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Scan {
+    pub sizes: Table,
+    pub group_totals: Table,
+    pub ends: Table,
+    pub runs: u32,
+    /// 0 in the first launch, 1 in the second.
+    pub pass: u32,
+}
+
+/// What [`Scan`] needs from the lane that runs it.
+pub trait ScanLane: Tables {
+    fn index(&self) -> u32;
+    /// Sums `value(lane)` over this lane and those before it, and over all lanes.
+    fn prefix_sum(&self, value: impl Fn(u32) -> u32) -> (u32, u32);
+    fn set_half_word(&self, table: Table, index: u32, value: u32);
+}
+
+impl Scan {
+    /// Runs handled by one warp.
+    pub const GROUP_RUNS: u32 = 256;
+
+    /// One lane's share of group number `group`.
+    #[inline(always)]
+    pub fn scan_group(&self, lane: &impl ScanLane, group: u32) {
+        let (_, mut total) = lane.prefix_sum(|index| {
+            let (mut earlier, mut sum) = (index, 0);
+            while earlier < group * self.pass {
+                sum += lane.half_word(self.group_totals, earlier);
+                earlier += WARP_LANES;
+            }
+            sum
+        });
+        for row in 0..Self::GROUP_RUNS / WARP_LANES {
+            let first = group * Self::GROUP_RUNS + row * WARP_LANES;
+            let (up_to_here, in_row) = lane.prefix_sum(|index| match first + index {
+                run if run < self.runs => Ragged::segments_in(lane.word(self.sizes, run)) as u32,
+                _ => 0,
+            });
+            if self.pass == 1 && first + lane.index() < self.runs {
+                lane.set_half_word(self.ends, first + lane.index(), total + up_to_here);
+            }
+            total += in_row;
+        }
+        if self.pass == 0 && lane.index() == 0 {
+            lane.set_half_word(self.group_totals, group, total);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! How a launch's segments are dealt to warps.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{CELL_BYTES, Run, Segment, Tables};
+use crate::WARP_LANES;
+use crate::divisor::Divisor;
+
+/// The most segments in a launch. It leaves 32-bit task arithmetic room to step past the end.
+pub const MAX_SEGMENTS: u32 = 1 << 30;
+pub const MAX_THREADS: u32 = 1024;
+/// The most shared memory that a Hopper block can have.
+pub const MAX_SHARED_BYTES: u32 = 227 * 1024;
+
+const BARRIER_BYTES: u32 = 8;
+/// Shared memory starts with one barrier for each warp; the warps' buffers follow.
+const BUFFERS_START: u32 = MAX_THREADS / WARP_LANES * BARRIER_BYTES;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Tiling {
+    /// The most cells in a segment.
+    pub segment_cells: Divisor,
+    /// Segments in a task, at most 32.
+    pub task_segments: u32,
+    /// Shared memory of each warp. With 0, cells move through registers instead of bulk copies.
+    pub buffer_bytes: u32,
+    padding: u32,
+}
+
+impl Tiling {
+    pub const fn new(segment_cells: u32, task_segments: u32, bulk: bool) -> Self {
+        // A shifted segment reads one more cell than it writes.
+        let buffer_bytes = (task_segments * (segment_cells + 1) * CELL_BYTES).next_multiple_of(128);
+        Self {
+            segment_cells: Divisor::new(segment_cells),
+            task_segments,
+            buffer_bytes: if bulk { buffer_bytes } else { 0 },
+            padding: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn uses_bulk(&self) -> bool {
+        self.buffer_bytes != 0
+    }
+
+    /// The first segment of each task that falls to warp `warp` out of `warps`.
+    #[inline(always)]
+    pub fn tasks(&self, segments: u32, (warp, warps): (u32, u32)) -> impl Iterator<Item = u32> {
+        let (mut next, step) = (warp * self.task_segments, warps * self.task_segments);
+        core::iter::from_fn(move || {
+            let first = next;
+            next = next.wrapping_add(step);
+            (first < segments).then_some(first)
+        })
+    }
+
+    /// Where a warp's barrier lies in shared memory.
+    #[inline(always)]
+    pub const fn barrier_offset(warp: u32) -> u32 {
+        warp * BARRIER_BYTES
+    }
+
+    /// Where a warp's buffer lies in shared memory.
+    #[inline(always)]
+    pub const fn buffer_offset(&self, warp: u32) -> u32 {
+        BUFFERS_START + warp * self.buffer_bytes
+    }
+
+    /// The shared memory of a block of `warps`.
+    pub const fn shared_bytes(&self, warps: u32) -> u32 {
+        if self.uses_bulk() { self.buffer_offset(warps) } else { 0 }
+    }
+}
+
+/// A kernel's parameters, seen as a numbered list of segments. `T` reads its tables.
+pub trait Runs<T: Tables> {
+    fn tiling(&self) -> &Tiling;
+
+    fn segment_count(&self, tables: &T) -> u32;
+
+    /// The run that a segment belongs to, and which of the run's segments it is.
+    fn locate(&self, tables: &T, segment: u32) -> (Run, u32);
+
+    /// The segment of `lane` in the task that starts at `first`; empty if there is none.
+    #[inline(always)]
+    fn segment(&self, tables: &T, segments: u32, first: u32, lane: u32) -> Segment {
+        let tiling = self.tiling();
+        if lane >= tiling.task_segments || first + lane >= segments {
+            return Segment::default();
+        }
+        let (run, part) = self.locate(tables, first + lane);
+        run.segment(part, tiling.segment_cells.get())
+    }
+}

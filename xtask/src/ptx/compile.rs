@@ -1,0 +1,99 @@
+//! Runs cargo for rustc's nvptx target.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use kvferry_kernels::manifest::{CANARY, MODULES, Module};
+
+use super::wrapper;
+use crate::{shell, tools};
+
+/// Together these stop the compiler from copying a barrier into both arms of a branch.
+const KEEP_BARRIERS_WHOLE: [&str; 3] = [
+    "-Zmir-enable-passes=-JumpThreading",
+    "-Cllvm-args=-jump-threading-threshold=0",
+    "-Cllvm-args=-simplifycfg-max-small-block-size=0",
+];
+
+/// A closure cannot be marked for inlining, and a call puts its captures on the stack.
+const INLINE_EVERYTHING: &str = "-Cllvm-args=-inline-threshold=100000";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arch {
+    Portable,
+    Hopper,
+}
+
+impl Arch {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "sm_80",
+            Self::Hopper => "sm_90a",
+        }
+    }
+
+    /// The oldest PTX that serves: `cvta.param` needs 7.7, and bulk copies 8.0.
+    pub fn ptx_version(self) -> &'static str {
+        match self {
+            Self::Portable => "7.7",
+            Self::Hopper => "8.0",
+        }
+    }
+}
+
+/// One module for one architecture.
+pub struct Build {
+    pub module: &'static Module,
+    pub arch: Arch,
+}
+
+impl Build {
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Arch::Portable, Arch::Hopper].into_iter().flat_map(|arch| {
+            let modules = [&CANARY].into_iter().chain(MODULES);
+            modules
+                .filter(move |module| arch == Arch::Portable || module.has_hopper_build)
+                .map(move |module| Self { module, arch })
+        })
+    }
+
+    pub fn file_name(&self) -> String {
+        format!("{}.{}.ptx", self.module.name, self.arch.name())
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        shell::target_dir().join("nvptx").join(self.arch.name())
+    }
+
+    /// `cargo <subcommand>` on the kernels crate, set up for this build.
+    pub fn cargo(&self, subcommand: &str) -> Result<Command> {
+        fs::create_dir_all(self.folder())?;
+        let mut flags =
+            vec![format!("-Ctarget-cpu={}", self.arch.name()), INLINE_EVERYTHING.into()];
+        flags.extend(KEEP_BARRIERS_WHOLE.map(String::from));
+
+        let mut cargo = shell::cargo(subcommand);
+        cargo.args(["--quiet", "--locked", "--package", "kvferry-kernels", "--profile", "ptx"]);
+        cargo.args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core"]);
+        cargo.args(["--features", self.module.name]);
+        if self.arch == Arch::Hopper {
+            cargo.args(["--features", "hopper"]);
+        }
+        cargo.arg("--target-dir").arg(self.folder());
+        cargo.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::library_source()?);
+        wrapper::install(&mut cargo, &self.folder())?;
+        Ok(cargo)
+    }
+
+    /// The PTX as rustc writes it.
+    pub fn compile(&self) -> Result<String> {
+        let assembly = self.folder().join(format!("{}.s", self.module.name));
+        let mut cargo = self.cargo("rustc")?;
+        cargo.args(["--crate-type", "staticlib", "--"]);
+        shell::run(cargo.arg(format!("--emit=asm={}", assembly.display())))?;
+        fs::read_to_string(&assembly).with_context(|| format!("cannot read {}", assembly.display()))
+    }
+}

@@ -1,0 +1,59 @@
+//! Finds or installs what a PTX build needs beyond the Rust toolchain.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use crate::shell::{self, command};
+
+/// Pinned, because the audit reads its report.
+const PTXAS_WHEEL: &str = "nvidia-cuda-nvcc==13.0.88";
+const LIBRARY_SOURCE: &str = "lib/rustlib/src/rust/library";
+
+fn tools_dir() -> PathBuf {
+    shell::target_dir().join("tools")
+}
+
+/// The source of `core`: the toolchain's own if rustup can add it, else conda-forge's copy.
+pub fn library_source() -> Result<PathBuf> {
+    let sysroot = shell::read(command("rustc").args(["--print", "sysroot"]))?;
+    let version = shell::read(command("rustc").arg("--version"))?;
+    let version = version.split(' ').nth(1).context("rustc printed no version")?;
+    let prefix = tools_dir().join(format!("rust-src-{version}"));
+    let places = [PathBuf::from(sysroot.trim()), prefix.clone()];
+    let find = || places.iter().map(|p| p.join(LIBRARY_SOURCE)).find(|p| p.join("core").is_dir());
+
+    let mut rustup = command("rustup");
+    rustup.args(["component", "add", "rust-src"]);
+    let conda = ["micromamba", "mamba", "conda"].map(|program| {
+        let mut conda = command(program);
+        conda.args(["create", "--quiet", "--yes", "--no-deps", "--override-channels"]);
+        conda.args(["--channel", "conda-forge", "--prefix"]).arg(&prefix);
+        conda.arg(format!("rust-src={version}"));
+        conda
+    });
+    let mut installers = [rustup].into_iter().chain(conda);
+    loop {
+        if let Some(source) = find() {
+            return Ok(source);
+        }
+        let Some(mut installer) = installers.next() else {
+            bail!("cannot get rust-src {version}: neither rustup nor a conda client installed it");
+        };
+        if let Err(error) = shell::run(&mut installer) {
+            eprintln!("{error:#}");
+        }
+    }
+}
+
+/// ptxas, from NVIDIA's wheel. It needs no GPU.
+pub fn ptxas() -> Result<PathBuf> {
+    let prefix = tools_dir().join(PTXAS_WHEEL.replace("==", "-"));
+    let ptxas = prefix.join("nvidia/cu13/bin/ptxas");
+    if !ptxas.is_file() {
+        let mut pip = command("python3");
+        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]);
+        shell::run(pip.arg(&prefix).arg(PTXAS_WHEEL)).context("cannot install ptxas with pip")?;
+    }
+    Ok(ptxas)
+}
