@@ -26,6 +26,6 @@ movers!(Ragged, kvferry_ragged, kvferry_ragged_inline);
 
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_scan(params: Scan, own_words: u64) {
-    // SAFETY: the host passes a checked plan, its scratch, and one warp for each group.
-    params.scan_group(&unsafe { GpuTables::new(own_words) }, warp::index_in_grid().0);
+    // SAFETY: the host passes a checked plan and its scratch.
+    params.scan(&unsafe { GpuTables::new(own_words) }, warp::index_in_grid());
 }

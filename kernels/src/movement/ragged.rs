@@ -86,9 +86,18 @@ impl Scan {
     /// Runs handled by one warp.
     pub const GROUP_RUNS: u32 = 256;
 
-    /// One lane's share of group number `group`.
+    /// One lane's share of the groups that fall to warp `warp` out of `warps`.
     #[inline(always)]
-    pub fn scan_group(&self, lane: &impl ScanLane, group: u32) {
+    pub fn scan(&self, lane: &impl ScanLane, (warp, warps): (u32, u32)) {
+        let mut group = warp;
+        while group * Self::GROUP_RUNS < self.runs {
+            self.scan_group(lane, group);
+            group += warps;
+        }
+    }
+
+    #[inline(always)]
+    fn scan_group(&self, lane: &impl ScanLane, group: u32) {
         let (_, mut total) = lane.prefix_sum(|index| {
             let (mut earlier, mut sum) = (index, 0);
             while earlier < group * self.pass {

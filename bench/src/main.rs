@@ -1,0 +1,72 @@
+//! Checks and times kvferry on this machine: `cargo run -p bench -- --help`.
+
+mod kv;
+mod machine;
+mod peers;
+mod table;
+mod tour;
+mod workload;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::machine::Machine;
+
+/// Checks and times kvferry. With no arguments it takes a tour of every operation; with the flags
+/// of `kv` it runs that.
+#[derive(Parser)]
+#[command(name = "kvferry-bench", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Use the sm_80 kernels even where a faster build exists.
+    #[arg(long, global = true)]
+    portable: bool,
+    #[command(flatten, next_help_heading = "Options of kv")]
+    kv: kv::Arguments,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// KV block transfers of Llama 3.1 70B, as CSV.
+    Kv(kv::Arguments),
+    /// Scattered copies beside one contiguous copy, CUB, and a library with Dynamo's C ABI.
+    Peers(peers::Arguments),
+}
+
+fn run() -> Result<()> {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches)?;
+    let kv_flags = kv::Arguments::augment_args(clap::Command::new("kv"));
+    let is_given = |flag: &clap::Arg| {
+        matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    let has_kv_flags = kv_flags.get_arguments().any(is_given);
+    anyhow::ensure!(
+        !has_kv_flags || cli.command.is_none(),
+        "a subcommand's flags go after its name"
+    );
+
+    let machine = Machine::open(cli.portable)?;
+    match cli.command {
+        Some(Command::Kv(arguments)) => kv::run(&machine, &arguments),
+        Some(Command::Peers(arguments)) => peers::run(&machine, &arguments),
+        None if has_kv_flags => kv::run(&machine, &cli.kv),
+        None => tour::run(&machine),
+    }
+}
+
+fn main() -> ExitCode {
+    let is_closed_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    match run() {
+        Err(error) if !error.downcast_ref().is_some_and(is_closed_pipe) => {
+            let _ = writeln!(io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

@@ -1,0 +1,89 @@
+//! A GPU's primary context, made current only for the length of a call.
+
+use super::api::{self, Handle};
+use super::forward::through_cust;
+use super::info::DeviceInfo;
+use crate::error::check_range;
+use crate::{Error, Result};
+
+const NO_DEVICE: i32 = 100;
+const STUB_LIBRARY: i32 = 34;
+const RELAXED_CAPTURE: u32 = 2;
+
+/// Retained until the process ends, as the CUDA runtime does, so it outlives every handle.
+#[derive(Clone, Copy, Debug)]
+pub struct Context {
+    raw: Handle,
+    pub ordinal: usize,
+}
+
+impl Context {
+    pub fn gpu_count() -> Result<usize> {
+        api::api()?;
+        let no_gpu = || Error::NoGpu { reason: "the NVIDIA driver finds no device".into() };
+        through_cust("cuInit", || cust::init(cust::CudaFlags::empty())).map_err(|error| {
+            if matches!(error.driver_code(), Some(NO_DEVICE | STUB_LIBRARY)) {
+                no_gpu()
+            } else {
+                error
+            }
+        })?;
+        match through_cust("cuDeviceGetCount", cust::device::Device::num_devices)? {
+            0 => Err(no_gpu()),
+            count => Ok(count as usize),
+        }
+    }
+
+    pub fn retain(ordinal: usize) -> Result<(Self, DeviceInfo)> {
+        check_range("the GPU's ordinal", ordinal, 0, Self::gpu_count()? - 1)?;
+        let device =
+            through_cust("cuDeviceGet", || cust::device::Device::get_device(ordinal as u32))?;
+        let info = DeviceInfo::query(device, ordinal)?;
+        let mut raw = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuDevicePrimaryCtxRetain(&mut raw, device.as_raw()) }?;
+        Ok((Self { raw, ordinal }, info))
+    }
+
+    /// Runs `call` in this context, then puts the thread's own back.
+    pub fn with<T>(self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        struct Pop;
+        impl Drop for Pop {
+            fn drop(&mut self) {
+                // SAFETY: the pointer is to a temporary, and this undoes the push below.
+                let _ = unsafe { api::cuCtxPopCurrent_v2(&mut 0) };
+            }
+        }
+
+        let mut current = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuCtxGetCurrent(&mut current) }?;
+        if current == self.raw {
+            return call();
+        }
+        // SAFETY: the context is never released.
+        unsafe { api::cuCtxPushCurrent_v2(self.raw) }?;
+        let _pop = Pop;
+        call()
+    }
+
+    /// As [`with`](Self::with), for calls that would otherwise break a capture under way on any
+    /// thread: allocating, freeing, loading, and waiting for work outside the capture.
+    pub fn beside_capture<T>(self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = RELAXED_CAPTURE;
+        // SAFETY: the pointer is to a local.
+        let mut exchange = || unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        exchange()?;
+        let result = self.with(call);
+        exchange().and(result)
+    }
+
+    /// Fails unless `what`, which is on GPU `ordinal`, is on this one.
+    pub fn check_owns(self, what: impl std::fmt::Display, ordinal: usize) -> Result<()> {
+        if ordinal == self.ordinal {
+            return Ok(());
+        }
+        let [found, expected] = [ordinal, self.ordinal].map(|ordinal| format!("GPU {ordinal}"));
+        Err(Error::WrongDevice { what: what.to_string(), found, expected })
+    }
+}

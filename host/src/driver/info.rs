@@ -1,0 +1,60 @@
+//! What a GPU says of itself.
+
+use cust::device::{Device, DeviceAttribute};
+
+use super::api;
+use super::forward::through_cust;
+use crate::{Error, Result};
+
+/// Facts about a GPU and its driver.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// Its number among the GPUs that the process can see.
+    pub ordinal: usize,
+    /// The product name.
+    pub name: String,
+    /// Major and minor version.
+    pub compute_capability: (u32, u32),
+    /// Streaming multiprocessors.
+    pub sms: u32,
+    /// Size of the L2 cache.
+    pub l2_bytes: usize,
+    /// Peak memory clock.
+    pub memory_clock_khz: u32,
+    /// Width of the memory bus.
+    pub memory_bus_bits: u32,
+    /// The CUDA version of the driver, major and minor.
+    pub driver_version: (u32, u32),
+    /// Whether the driver has `cuMemcpyBatchAsync`.
+    pub has_batch_copy: bool,
+}
+
+impl DeviceInfo {
+    pub(super) fn query(device: Device, ordinal: usize) -> Result<Self> {
+        let attribute = |attribute| {
+            through_cust("cuDeviceGetAttribute", || device.get_attribute(attribute))
+                .map(|n| n as u32)
+        };
+        let name = through_cust("cuDeviceGetName", || device.name())?;
+        let major = attribute(DeviceAttribute::ComputeCapabilityMajor)?;
+        let minor = attribute(DeviceAttribute::ComputeCapabilityMinor)?;
+        if major < 8 {
+            return Err(Error::UnsupportedGpu { name, major, minor });
+        }
+        let mut version = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { api::cuDriverGetVersion(&mut version) }?;
+        Ok(Self {
+            ordinal,
+            name,
+            compute_capability: (major, minor),
+            sms: attribute(DeviceAttribute::MultiprocessorCount)?,
+            l2_bytes: attribute(DeviceAttribute::L2CacheSize)? as usize,
+            memory_clock_khz: attribute(DeviceAttribute::MemoryClockRate)?,
+            memory_bus_bits: attribute(DeviceAttribute::GlobalMemoryBusWidth)?,
+            driver_version: (version as u32 / 1000, version as u32 % 1000 / 10),
+            has_batch_copy: super::has_batch_copy(),
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! Allocations, and what the driver knows about an address.
+
+use std::ffi::c_void;
+use std::ops::Range;
+
+use cust::memory::{DevicePointer, cuda_free, cuda_malloc};
+
+use super::forward::through_cust;
+use super::{Context, api};
+use crate::Result;
+
+/// Usable from every context, and mapped for kernels.
+const PORTABLE_AND_MAPPED: u32 = 0b11;
+
+/// Uninitialised device memory of at least one byte.
+#[derive(Debug)]
+pub struct DeviceMemory {
+    context: Context,
+    pub address: u64,
+}
+
+impl DeviceMemory {
+    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        // SAFETY: the memory is never read as a Rust value.
+        let allocate = || unsafe { cuda_malloc::<u8>(bytes.max(1)) };
+        let pointer = context.beside_capture(|| through_cust("cuMemAlloc", allocate))?;
+        Ok(Self { context, address: pointer.as_raw() })
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated it, and this is its only owner.
+        let free = || unsafe { cuda_free(DevicePointer::<u8>::from_raw(self.address)) };
+        let _ = self.context.beside_capture(|| through_cust("cuMemFree", free));
+    }
+}
+
+/// Page-locked host memory.
+#[derive(Debug)]
+pub struct HostMemory {
+    context: Context,
+    pub address: u64,
+    is_registered: bool,
+}
+
+impl HostMemory {
+    /// Uninitialised, and at the same address for the host and for kernels.
+    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        let mut start = std::ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        let allocate =
+            || unsafe { api::cuMemHostAlloc(&mut start, bytes.max(1), PORTABLE_AND_MAPPED) };
+        context.beside_capture(allocate)?;
+        Ok(Self { context, address: start as u64, is_registered: false })
+    }
+
+    /// # Safety
+    /// The range stays allocated until the result is dropped.
+    pub unsafe fn register(context: Context, start: *mut u8, bytes: usize) -> Result<Self> {
+        // SAFETY: the caller vouches for the range.
+        let register = || unsafe { api::cuMemHostRegister_v2(start, bytes, PORTABLE_AND_MAPPED) };
+        context.beside_capture(register)?;
+        Ok(Self { context, address: start as u64, is_registered: true })
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        let release =
+            if self.is_registered { api::cuMemHostUnregister } else { api::cuMemFreeHost };
+        // SAFETY: this undoes the constructor, once.
+        let _ = self.context.beside_capture(|| unsafe { release(self.address as *mut u8) });
+    }
+}
+
+/// An allocation or registration that the driver knows.
+#[derive(Clone, Debug)]
+pub struct Region {
+    pub range: Range<u64>,
+    /// What to add, wrapping, to get the address that a kernel must use.
+    pub kernel_offset: u64,
+    /// The GPU that holds it, or `None` for page-locked host memory.
+    pub gpu: Option<usize>,
+}
+
+impl Context {
+    /// The region around `address`, or `None` for ordinary host memory.
+    pub fn region_at(self, address: u64) -> Result<Option<Region>> {
+        // Memory type, device pointer, managed, device ordinal, range start, range size.
+        const ATTRIBUTES: [u32; 6] = [2, 3, 8, 9, 11, 12];
+        const DEVICE_TYPE: u64 = 2;
+        let mut values = [0u64; 6];
+        let slots = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        // SAFETY: no attribute is wider than its slot; narrower ones fill its low, first bytes.
+        let query = || unsafe {
+            api::cuPointerGetAttributes(6, ATTRIBUTES.as_ptr(), slots.as_ptr(), address)
+        };
+        self.with(query)?;
+
+        let [kind, mapped, is_managed, ordinal, start, bytes] = values;
+        let gpu = match (is_managed != 0, kind == DEVICE_TYPE) {
+            (true, _) => Some(self.ordinal),
+            (false, is_device) => is_device.then_some(ordinal as usize),
+        };
+        if gpu.is_none() && mapped == 0 {
+            return Ok(None);
+        }
+        let kernel_offset = if gpu.is_some() { 0 } else { mapped.wrapping_sub(address) };
+        // A registration's start may be given as kernels see it.
+        let starts = [start, start.wrapping_sub(kernel_offset)];
+        let range = starts.map(|start| start..start.saturating_add(bytes));
+        let range = range.into_iter().find(|range| range.contains(&address));
+        Ok(range.map(|range| Region { range, kernel_offset, gpu }))
+    }
+
+    pub fn free_bytes(self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        self.beside_capture(|| unsafe { api::cuMemGetInfo_v2(&mut free, &mut total) })?;
+        Ok(free)
+    }
+}

@@ -1,0 +1,24 @@
+//! The CUDA driver, and the only user of cust.
+//!
+//! cust finds devices, allocates, and loads PTX. Streams, events and launches call the driver
+//! directly, since cust cannot wrap a foreign stream and drops the non-blocking flag.
+
+mod api;
+mod context;
+mod copy;
+mod event;
+mod forward;
+mod graph;
+mod info;
+mod memory;
+mod module;
+mod stream;
+
+pub use context::Context;
+pub use copy::{Rectangle, has_batch_copy};
+pub use event::Event;
+pub use graph::{Executable, release_retired};
+pub use info::DeviceInfo;
+pub use memory::{DeviceMemory, HostMemory, Region};
+pub use module::{Function, Module};
+pub use stream::Stream;

@@ -1,0 +1,130 @@
+//! What can go wrong, with the values that caused it.
+
+use std::fmt;
+
+use crate::Route;
+
+/// A result whose error is kvferry's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// One end of a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// What is read.
+    Source,
+    /// What is written.
+    Destination,
+}
+
+impl Side {
+    pub(crate) const BOTH: [Self; 2] = [Self::Source, Self::Destination];
+}
+
+impl fmt::Display for Side {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Source { "source" } else { "destination" })
+    }
+}
+
+/// Why a call failed. Bad arguments are found while planning, before anything is written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// The machine has no usable driver or GPU, or the device is [`Device::cpu`](crate::Device::cpu).
+    #[error("no GPU: {reason}")]
+    #[non_exhaustive]
+    NoGpu { reason: String },
+
+    /// The GPU is older than Ampere.
+    #[error("{name} has compute capability {major}.{minor}; kvferry needs 8.0 or later")]
+    #[non_exhaustive]
+    UnsupportedGpu { name: String, major: u32, minor: u32 },
+
+    /// A call to the CUDA driver failed. `code` is its `CUresult`.
+    #[error("{call} failed with {name} ({code})")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, name: String },
+
+    /// A pointer is null.
+    #[error("{what} is null")]
+    #[non_exhaustive]
+    Null { what: String },
+
+    /// A number lies outside its limits, which are inclusive.
+    #[error("{what} is {value}, but must be from {min} to {max}")]
+    #[non_exhaustive]
+    OutOfRange { what: String, value: i128, min: i128, max: i128 },
+
+    /// Two things that must agree do not.
+    #[error("{what} is {found}, but must be {expected}")]
+    #[non_exhaustive]
+    Mismatch { what: String, found: usize, expected: usize },
+
+    /// A size or an address does not fit in 64 bits.
+    #[error("{what} overflows 64 bits")]
+    #[non_exhaustive]
+    Overflow { what: String },
+
+    /// Some bytes would be written twice, or both read and written. Copies have no order.
+    #[error("{first} overlaps {second}")]
+    #[non_exhaustive]
+    Overlap { first: String, second: String },
+
+    /// A destination was borrowed immutably.
+    #[error("{what} is read-only; borrow it mutably")]
+    #[non_exhaustive]
+    ReadOnly { what: String },
+
+    /// Memory or a stream is not where the call needs it.
+    #[error("{what} belongs to {found}, but must belong to {expected}")]
+    #[non_exhaustive]
+    WrongDevice { what: String, found: String, expected: String },
+
+    /// The route that was asked for cannot do the work. No other was tried.
+    #[error("the {route} route is unavailable: {reason}")]
+    #[non_exhaustive]
+    RouteUnavailable { route: Route, reason: String },
+
+    /// A safe call was given a stream that is being captured, and so cannot be waited for.
+    #[error("the stream is being captured; use Graph::capture or Plan::enqueue")]
+    Capturing,
+
+    /// A check in [`validate`](crate::validate) found a wrong result.
+    #[error("byte {offset} is {found:#04x}, but should be {expected:#04x}")]
+    #[non_exhaustive]
+    WrongByte { offset: usize, found: u8, expected: u8 },
+}
+
+impl Error {
+    pub(crate) fn unavailable(route: Route, reason: impl Into<String>) -> Self {
+        Self::RouteUnavailable { route, reason: reason.into() }
+    }
+
+    pub(crate) fn overflow(what: impl fmt::Display) -> Self {
+        Self::Overflow { what: what.to_string() }
+    }
+
+    pub(crate) fn driver_code(&self) -> Option<i32> {
+        if let Self::Driver { code, .. } = self { Some(*code) } else { None }
+    }
+}
+
+/// Fails unless `value` lies in `min..=max`.
+pub(crate) fn check_range<T>(what: impl fmt::Display, value: T, min: T, max: T) -> Result<()>
+where
+    T: PartialOrd + TryInto<i128>,
+{
+    if min <= value && value <= max {
+        return Ok(());
+    }
+    let [value, min, max] = [value, min, max].map(|number| number.try_into().unwrap_or(i128::MAX));
+    Err(Error::OutOfRange { what: what.to_string(), value, min, max })
+}
+
+pub(crate) fn check_equal(what: impl fmt::Display, found: usize, expected: usize) -> Result<()> {
+    if found == expected {
+        return Ok(());
+    }
+    Err(Error::Mismatch { what: what.to_string(), found, expected })
+}

@@ -1,0 +1,42 @@
+//! Moves an LLM's KV cache between GPU and host memory, with kernels written in Rust.
+//!
+//! Describe the work to a [`Device`], which checks it and returns a [`Plan`]; run the plan as
+//! often as you like. [`Device::cpu`] needs no GPU.
+//!
+//! ```
+//! use kvferry::{Device, Memory, Options};
+//!
+//! let device = Device::open(0).unwrap_or_else(|_| Device::cpu());
+//! let (from, mut to) = ([1u8, 2, 3, 4], [0u8; 4]);
+//! let (src, dst) = (Memory::new(&from), Memory::new_mut(&mut to));
+//! let pairs = [(src.slice(0..2)?, dst.slice(2..4)?), (src.slice(2..4)?, dst.slice(0..2)?)];
+//! device.plan_copy(pairs, &Options::new())?.run()?;
+//! assert_eq!(to, [3, 4, 1, 2]);
+//! # Ok::<(), kvferry::Error>(())
+//! ```
+
+#![deny(missing_docs)]
+
+mod buffer;
+mod device;
+mod driver;
+mod error;
+mod graph;
+mod memory;
+mod ops;
+mod plan;
+mod prepared;
+mod runtime;
+mod scope;
+pub mod validate;
+
+pub use buffer::{DeviceBuffer, PinnedBuffer};
+pub use device::{Device, DeviceOptions};
+pub use driver::{DeviceInfo, Event, Stream};
+pub use error::{Error, Result, Side};
+pub use graph::Graph;
+pub use memory::Memory;
+pub use ops::copy::Sizes;
+pub use plan::options::{Options, Route};
+pub use prepared::Plan;
+pub use scope::Scope;

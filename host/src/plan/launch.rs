@@ -1,0 +1,161 @@
+//! Cuts runs into tasks of equal bytes, and fits a grid to them.
+
+use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::divisor::Divisor;
+use kvferry_kernels::manifest::Entry;
+use kvferry_kernels::movement::{
+    CELL_BYTES, Entries, INLINE_WORDS, MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Run, Tiling,
+};
+
+use crate::Result;
+use crate::error::check_range;
+
+const BULK_TASK_BYTES: u64 = 8192;
+const REGISTER_TASK_BYTES: u64 = 4096;
+const MIN_TASK_BYTES: u64 = 1024;
+/// Small work is cut finer until every SM has this many tasks.
+const MIN_TASKS_PER_SM: u64 = 4;
+/// Bulk copies are issued one at a time, which shorter ones cannot pay for.
+const MIN_BULK_BYTES: u64 = 256;
+/// Segments start on 128-byte lines, if their run does.
+const LINE_CELLS: u64 = 8;
+
+/// What the planner knows of a GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware {
+    pub sms: u32,
+    /// Whether the kernels in use have Hopper's bulk copies.
+    pub has_bulk: bool,
+    pub has_batch_copy: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+/// One launch, but for its second parameter: the plan's tables or their address.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub entry: Entry,
+    pub params: Vec<u8>,
+    pub grid: Grid,
+}
+
+/// Launches, and the tables that they share.
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    pub launches: Vec<Launch>,
+    pub words: Vec<u64>,
+    /// Whether each word is read so seldom that one run is faster without an upload.
+    pub reads_words_once: bool,
+    /// Device words, after `words`, that the launches write.
+    pub scratch_words: usize,
+}
+
+impl Program {
+    pub fn passes_words_inline(&self) -> bool {
+        (1..=INLINE_WORDS).contains(&self.words.len()) && self.scratch_words == 0
+    }
+
+    /// Adds a launch. The tables must be complete.
+    pub fn launch(&mut self, entries: Entries, params: &impl bytemuck::Pod, grid: Grid) {
+        let entry = if self.passes_words_inline() { entries.inline } else { entries.indirect };
+        self.launches.push(Launch { entry, params: bytemuck::bytes_of(params).to_vec(), grid });
+    }
+}
+
+/// The part of a GPU that a launch may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    hardware: Hardware,
+    max_sms: Option<u32>,
+}
+
+/// Runs of one size, cut up.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub tiling: Tiling,
+    pub run_segments: Divisor,
+    pub segments: u32,
+}
+
+impl Budget {
+    pub fn new(hardware: Hardware, max_sms: Option<u32>, crosses_link: bool) -> Self {
+        // These fill the link, and any more would only be taken from the model.
+        let link_sms = if hardware.has_bulk { 4 } else { 8 };
+        let max_sms = max_sms.or(crosses_link.then_some(link_sms));
+        Self { hardware, max_sms: max_sms.filter(|&sms| sms < hardware.sms) }
+    }
+
+    /// Whether to use bulk copies, and the cells in a task.
+    fn task(&self, total_bytes: u64, run_bytes: u64) -> (bool, u64) {
+        let bulk = self.hardware.has_bulk && run_bytes >= MIN_BULK_BYTES;
+        let tasks = match self.max_sms {
+            Some(sms) => u64::from(sms * (MAX_THREADS / WARP_LANES)),
+            None => u64::from(self.hardware.sms) * MIN_TASKS_PER_SM,
+        };
+        let most = if bulk { BULK_TASK_BYTES } else { REGISTER_TASK_BYTES };
+        let bytes = (total_bytes / tasks).clamp(MIN_TASK_BYTES, most).next_power_of_two();
+        (bulk, bytes / u64::from(CELL_BYTES))
+    }
+
+    /// Cuts `runs` runs of `run_bytes`. Neither is 0.
+    pub fn cut(&self, runs: u64, run_bytes: u64) -> Result<Cut> {
+        let (bulk, task_cells) = self.task(runs.saturating_mul(run_bytes), run_bytes);
+        let run_cells = (run_bytes / u64::from(CELL_BYTES)).max(1);
+        let segment_cells = match run_cells.div_ceil(task_cells) {
+            1 => run_cells,
+            parts => run_cells.div_ceil(parts).next_multiple_of(LINE_CELLS),
+        };
+        let run_segments = Run::segment_count(run_bytes, segment_cells as u32);
+        let segments = check_segments(runs.saturating_mul(run_segments))?;
+        let tiling = tiling(segment_cells, task_cells, bulk);
+        Ok(Cut { tiling, run_segments: Divisor::new(run_segments as u32), segments })
+    }
+
+    /// The tiling for runs of mixed sizes, whose segments have `segment_cells`.
+    pub fn mixed_tiling(&self, segment_cells: u32, total_bytes: u64, mean_bytes: u64) -> Tiling {
+        let (bulk, task_cells) = self.task(total_bytes, mean_bytes);
+        tiling(segment_cells.into(), task_cells, bulk)
+    }
+
+    /// A warp for each task; or, under a cap, one full block for each SM.
+    pub fn grid(&self, tiling: &Tiling, segments: u32) -> Grid {
+        let tasks = segments.div_ceil(tiling.task_segments);
+        let warps = match self.max_sms {
+            Some(sms) => tasks.div_ceil(sms).min(most_warps(tiling)),
+            None if tiling.uses_bulk() => 1,
+            None => 4,
+        };
+        let blocks = tasks.div_ceil(warps).min(self.max_sms.unwrap_or(u32::MAX));
+        Grid { blocks, threads: warps * WARP_LANES, shared_bytes: tiling.shared_bytes(warps) }
+    }
+
+    /// The grid for an amount of work that only the device knows.
+    pub fn resident_grid(&self, tiling: &Tiling) -> Grid {
+        let max_sms = Some(self.max_sms.unwrap_or(self.hardware.sms));
+        Self { max_sms, ..*self }.grid(tiling, MAX_SEGMENTS)
+    }
+
+    pub fn max_sms(&self) -> Option<u32> {
+        self.max_sms
+    }
+}
+
+pub fn check_segments(segments: u64) -> Result<u32> {
+    check_range("the number of pieces in one launch", segments, 0, MAX_SEGMENTS.into())?;
+    Ok(segments as u32)
+}
+
+fn tiling(segment_cells: u64, task_cells: u64, bulk: bool) -> Tiling {
+    let task_segments = (task_cells / segment_cells).clamp(1, WARP_LANES.into());
+    Tiling::new(segment_cells as u32, task_segments as u32, bulk)
+}
+
+fn most_warps(tiling: &Tiling) -> u32 {
+    let fits = |warps: &u32| tiling.shared_bytes(*warps) <= MAX_SHARED_BYTES;
+    (1..=MAX_THREADS / WARP_LANES).rev().find(fits).unwrap_or(1)
+}

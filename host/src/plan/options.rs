@@ -1,0 +1,75 @@
+//! What a caller can ask of the planner.
+
+use std::fmt;
+
+use crate::Result;
+use crate::error::check_range;
+
+/// How bytes are moved. A route that is asked for by name is taken or refused, never replaced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Route {
+    /// The planner picks from direction, size and count. [`Plan::route`](crate::Plan::route) says
+    /// what it picked.
+    #[default]
+    Auto,
+    /// The vectorized copy kernel. It cannot reach pageable memory.
+    Kernel,
+    /// The copy engines, in as few calls as possible: adjacent pieces are merged.
+    CopyEngine,
+    /// `cuMemcpyBatchAsync`, or an error: it needs a CUDA 12.8 driver, and works neither on the
+    /// legacy stream nor under capture.
+    Batch,
+    /// [`Batch`](Self::Batch) where it works, else [`Loop`](Self::Loop).
+    BatchOrLoop,
+    /// One `cuMemcpyAsync` for each piece.
+    Loop,
+    /// CPU threads, for host memory only.
+    Cpu,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Kernel => "kernel",
+            Self::CopyEngine => "copy_engine",
+            Self::Batch => "batch",
+            Self::BatchOrLoop => "batch_or_loop",
+            Self::Loop => "loop",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// Choices that every plan takes.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Options {
+    pub(crate) route: Route,
+    pub(crate) max_sms: Option<u32>,
+}
+
+impl Options {
+    /// Leaves everything to the planner.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes this route, or fails.
+    pub fn route(mut self, route: Route) -> Self {
+        self.route = route;
+        self
+    }
+
+    /// Keeps kernels to this many SMs, at least 1. By default, work that crosses the host link
+    /// gets 4 (8 with the portable kernels), and other work gets all of them.
+    pub fn max_sms(mut self, sms: u32) -> Self {
+        self.max_sms = Some(sms);
+        self
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        check_range("max_sms", self.max_sms.unwrap_or(1), 1, u32::MAX)
+    }
+}

@@ -1,0 +1,57 @@
+//! The exact check that no byte is written twice, or both read and written.
+
+use kvferry_kernels::movement::Run;
+
+use super::runs::{hull, intersect};
+use crate::Side;
+
+/// Run `writer`'s destination meets one side of run `other`.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Collision {
+    pub writer: usize,
+    pub other: usize,
+    pub other_side: Side,
+}
+
+/// No run's end may overflow.
+pub fn find(runs: &[Run]) -> Option<Collision> {
+    let numbered = || runs.iter().enumerate().filter(|(_, run)| run.bytes != 0);
+    let mut written: Vec<_> = numbered().map(|(index, run)| (run.dst, index)).collect();
+    written.sort_unstable_by_key(|&(start, _)| start);
+    let range = |&(start, index): &(u64, usize)| start..start + runs[index].bytes;
+
+    if let Some(pair) = written.windows(2).find(|pair| range(&pair[0]).end > pair[1].0) {
+        let (writer, other) = (pair[0].1.max(pair[1].1), pair[0].1.min(pair[1].1));
+        return Some(Collision { writer, other, other_side: Side::Destination });
+    }
+    let all_written = hull(written.first().into_iter().chain(written.last()).map(range));
+    numbered().find_map(|(other, run)| {
+        let read = run.src..run.src + run.bytes;
+        if !intersect(&read, &all_written) {
+            return None;
+        }
+        let nearest = &written[written.partition_point(|&(start, _)| start < read.end) - 1];
+        let collision = Collision { writer: nearest.1, other, other_side: Side::Source };
+        intersect(&read, &range(nearest)).then_some(collision)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agrees_with_comparing_every_two_ranges() {
+        let small = (0..6).flat_map(|src| {
+            (0..6).flat_map(move |dst| (0..3).map(move |bytes| Run { src, dst, bytes }))
+        });
+        let small: Vec<_> = small.collect();
+        for runs in small.iter().flat_map(|&a| small.iter().map(move |&b| [a, b])) {
+            let [read, written] =
+                [runs.map(|r| r.src..r.src + r.bytes), runs.map(|r| r.dst..r.dst + r.bytes)];
+            let expected = intersect(&written[0], &written[1])
+                || read.iter().any(|read| written.iter().any(|written| intersect(read, written)));
+            assert_eq!(find(&runs).is_some(), expected, "{runs:?}");
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! What the process keeps for each GPU that it has opened.
+
+use parking_lot::Mutex;
+
+use kvferry_kernels::manifest::Entry;
+use kvferry_kernels::movement::{self, MAX_SHARED_BYTES};
+
+use super::shelf::Shelf;
+use crate::driver::{Context, Function, Module};
+use crate::plan::launch::Hardware;
+use crate::{DeviceInfo, Event, Result, Stream};
+
+const PORTABLE_PTX: &str = include_str!("../../ptx/movement.sm_80.ptx");
+const HOPPER_PTX: &str = include_str!("../../ptx/movement.sm_90a.ptx");
+
+/// Lives until the process ends, because a caller's captured graph may too.
+pub struct Shared {
+    pub context: Context,
+    pub info: DeviceInfo,
+    pub shelf: Shelf,
+    /// Carries batches for the legacy stream, on which the driver refuses them.
+    pub detour: Mutex<(Stream, Event)>,
+    idle_streams: Mutex<Vec<Stream>>,
+    /// The portable build, then Hopper's; each is loaded on first use.
+    modules: [Mutex<Option<Module>>; 2],
+}
+
+/// A GPU, and the build of the kernels to use on it.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    pub shared: &'static Shared,
+    pub uses_hopper_build: bool,
+}
+
+impl Gpu {
+    pub fn open(ordinal: usize, portable: bool) -> Result<Self> {
+        static OPENED: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
+        let mut opened = OPENED.lock();
+        let shared = match opened.iter().find(|shared| shared.info.ordinal == ordinal) {
+            Some(shared) => shared,
+            None => {
+                let (context, info) = Context::retain(ordinal)?;
+                &*opened.push_mut(Box::leak(Box::new(Shared {
+                    context,
+                    info,
+                    shelf: Shelf::new(context),
+                    detour: Mutex::new((Stream::new(context)?, Event::new(context)?)),
+                    idle_streams: Mutex::default(),
+                    modules: Default::default(),
+                })))
+            }
+        };
+        // sm_90a code runs on exactly that architecture.
+        Ok(Self {
+            shared,
+            uses_hopper_build: !portable && shared.info.compute_capability == (9, 0),
+        })
+    }
+
+    pub fn context(self) -> Context {
+        self.shared.context
+    }
+
+    pub fn hardware(self) -> Hardware {
+        let DeviceInfo { sms, has_batch_copy, .. } = self.shared.info;
+        Hardware { sms, has_bulk: self.uses_hopper_build, has_batch_copy }
+    }
+
+    pub fn function(self, entry: Entry) -> Result<Function> {
+        let mut slot = self.shared.modules[usize::from(self.uses_hopper_build)].lock();
+        let module = match &mut *slot {
+            Some(module) => module,
+            empty => {
+                let (ptx, shared_bytes) = match self.uses_hopper_build {
+                    true => (HOPPER_PTX, MAX_SHARED_BYTES),
+                    false => (PORTABLE_PTX, 0),
+                };
+                let entries = movement::MODULE.entries.iter().map(|entry| entry.name);
+                empty.insert(Module::load(self.context(), ptx, entries, shared_bytes)?)
+            }
+        };
+        Ok(module.function(entry.name))
+    }
+
+    /// Lends `work` a stream that nothing else uses, and waits for it even if `work` fails.
+    pub fn run_to_end<T>(self, work: impl FnOnce(&Stream) -> Result<T>) -> Result<T> {
+        let idle = self.shared.idle_streams.lock().pop();
+        let stream = idle.map_or_else(|| Stream::new(self.context()), Ok)?;
+        let result = work(&stream);
+        stream.synchronize()?;
+        self.shared.idle_streams.lock().push(stream);
+        result
+    }
+}

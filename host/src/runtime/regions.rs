@@ -1,0 +1,134 @@
+//! Finds out where the memory of some work lies, asking the driver once for each allocation.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+
+use kvferry_kernels::movement::Run;
+
+use crate::driver::{Context, Region};
+use crate::error::{check_equal, check_range};
+use crate::plan::place::Places;
+use crate::{Error, Result, Route};
+
+/// Addresses at which one allocation or registration gives way to the next. No DMA may cross one.
+#[derive(Clone, Debug, Default)]
+pub struct Seams(BTreeSet<u64>);
+
+impl Seams {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Visits the pieces of `run` that lie between seams.
+    pub fn split(&self, mut run: Run, mut visitor: impl FnMut(Run)) {
+        while run.bytes != 0 {
+            let to_seam =
+                |start: u64| self.0.range(start + 1..).next().map_or(u64::MAX, |seam| seam - start);
+            let bytes = run.bytes.min(to_seam(run.src)).min(to_seam(run.dst));
+            visitor(Run { bytes, ..run });
+            run = Run { src: run.src + bytes, dst: run.dst + bytes, bytes: run.bytes - bytes };
+        }
+    }
+}
+
+/// The regions that some work touches.
+pub struct Survey {
+    /// `None` without a GPU, where everything is ordinary host memory.
+    context: Option<Context>,
+    by_start: BTreeMap<u64, Region>,
+    pub seams: Seams,
+}
+
+impl Survey {
+    pub fn new(context: Option<Context>) -> Self {
+        Self { context, by_start: BTreeMap::new(), seams: Seams::default() }
+    }
+
+    fn known(&self, address: u64) -> Option<&Region> {
+        let (_, region) = self.by_start.range(..=address).next_back()?;
+        region.range.contains(&address).then_some(region)
+    }
+
+    /// Where `bytes` at `start` lie. Neither is 0, and their sum does not overflow.
+    pub fn add(&mut self, what: impl Display, start: u64, bytes: u64) -> Result<Places> {
+        let Some(context) = self.context else { return Ok(Places::PAGEABLE) };
+        let (mut places, mut next) = (Places::default(), start);
+        while next < start + bytes {
+            let (end, gpu) = match self.known(next) {
+                Some(region) => (Some(region.range.end), region.gpu),
+                None => context.region_at(next)?.map_or((None, None), |region| {
+                    let region =
+                        self.by_start.entry(region.range.start).insert_entry(region).into_mut();
+                    (Some(region.range.end), region.gpu)
+                }),
+            };
+            let place = match (gpu, end) {
+                (Some(gpu), _) => context.check_owns(&what, gpu).map(|()| Places::DEVICE)?,
+                (None, Some(_)) => Places::PINNED,
+                (None, None) => Places::PAGEABLE,
+            };
+            if next != start {
+                if places.has(Places::DEVICE) != (place == Places::DEVICE) {
+                    let what = format_args!("the size of {what}, which must fit its allocation,");
+                    check_range(what, bytes, 0, next - start)?;
+                }
+                self.seams.0.insert(next);
+            }
+            places = places.and(place);
+            next = end.unwrap_or(u64::MAX);
+        }
+        Ok(places)
+    }
+
+    /// Checks a table that a kernel will read, and returns the address to give it.
+    pub fn add_table(
+        &mut self,
+        what: &str,
+        start: u64,
+        entries: usize,
+        entry_bytes: u64,
+    ) -> Result<u64> {
+        if start == 0 {
+            return Err(Error::Null { what: what.into() });
+        }
+        let misalignment = format_args!("the address of {what}, modulo {entry_bytes},");
+        check_equal(misalignment, (start % entry_bytes) as usize, 0)?;
+        let bytes =
+            (entries as u64).checked_mul(entry_bytes).filter(|&b| start.checked_add(b).is_some());
+        let bytes = bytes.ok_or_else(|| Error::overflow(format_args!("the end of {what}")))?;
+        if self.add(what, start, bytes)?.has(Places::PAGEABLE) {
+            return Err(Error::unavailable(Route::Kernel, format!("{what} is in pageable memory")));
+        }
+        Ok(self.kernel_address(start))
+    }
+
+    /// Whether a region that has been added begins or ends at `address`.
+    pub fn is_boundary(&self, address: u64) -> bool {
+        let before = self.by_start.range(..=address).next_back();
+        before
+            .is_some_and(|(_, region)| region.range.start == address || region.range.end == address)
+    }
+
+    /// `runs`, which have been added, at the addresses that kernels use.
+    pub fn as_kernels_see(&self, runs: Vec<Run>) -> Vec<Run> {
+        if self.by_start.values().all(|region| region.kernel_offset == 0) {
+            return runs;
+        }
+        let mut translated = Vec::with_capacity(runs.len());
+        for run in runs {
+            self.seams.split(run, |Run { src, dst, bytes }| {
+                translated.push(Run {
+                    src: self.kernel_address(src),
+                    dst: self.kernel_address(dst),
+                    bytes,
+                });
+            });
+        }
+        translated
+    }
+
+    /// The address at which a kernel finds `address`, which has been added.
+    pub fn kernel_address(&self, address: u64) -> u64 {
+        address.wrapping_add(self.known(address).map_or(0, |region| region.kernel_offset))
+    }
+}

@@ -1,0 +1,125 @@
+//! Memory for tables that do not fit in a launch's parameters.
+//!
+//! A plan leases a block: pinned memory, with a twin on the device. When the plan is dropped the
+//! block comes back, and is leased again only once the last launch that reads it has finished.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::driver::{Context, DeviceMemory, HostMemory};
+use crate::{Event, Result};
+
+const MIN_BLOCK_BYTES: usize = 16 << 10;
+/// Small blocks are allocated together, since an allocation takes far longer than planning.
+const MIN_SLAB_BYTES: usize = 1 << 20;
+/// With this much on the shelf, a new lease waits for a block, or frees some, before it allocates.
+const MAX_SHELVED_BYTES: usize = 32 << 20;
+
+struct Slab {
+    host: HostMemory,
+    device: DeviceMemory,
+}
+
+pub struct Block {
+    slab: Arc<Slab>,
+    offset: u64,
+    bytes: usize,
+    /// Recorded after each use.
+    pub last_use: Event,
+}
+
+impl Block {
+    pub fn host_address(&self) -> u64 {
+        self.slab.host.address + self.offset
+    }
+
+    pub fn device_address(&self) -> u64 {
+        self.slab.device.address + self.offset
+    }
+}
+
+pub struct Shelf {
+    context: Context,
+    /// Oldest first.
+    blocks: Mutex<VecDeque<Block>>,
+}
+
+impl Shelf {
+    pub fn new(context: Context) -> Self {
+        Self { context, blocks: Mutex::default() }
+    }
+
+    /// A block of at least `bytes` that no launch is using.
+    pub fn lease(&'static self, bytes: usize) -> Result<Lease> {
+        crate::driver::release_retired();
+        let bytes = bytes.next_power_of_two().max(MIN_BLOCK_BYTES);
+        let block = loop {
+            let mut blocks = self.blocks.lock();
+            if let Some(block) = take_finished(&mut blocks, bytes)? {
+                break block;
+            }
+            let is_full =
+                blocks.iter().map(|block| block.bytes).sum::<usize>() >= MAX_SHELVED_BYTES;
+            let oldest = if is_full { blocks.pop_front() } else { None };
+            drop(blocks);
+            let Some(oldest) = oldest else { break self.allocate(bytes)? };
+            oldest.last_use.synchronize()?;
+            if oldest.bytes == bytes {
+                break oldest;
+            }
+        };
+        Ok(Lease { shelf: self, block: Some(block) })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Block> {
+        let slab_bytes = bytes.max(MIN_SLAB_BYTES);
+        let host = HostMemory::new(self.context, slab_bytes)?;
+        let slab = Arc::new(Slab { host, device: DeviceMemory::new(self.context, slab_bytes)? });
+        let block = |offset: usize| {
+            let last_use = Event::new(self.context)?;
+            Ok(Block { slab: slab.clone(), offset: offset as u64, bytes, last_use })
+        };
+        for offset in (bytes..slab_bytes).step_by(bytes) {
+            let spare = block(offset)?;
+            self.blocks.lock().push_front(spare);
+        }
+        block(0)
+    }
+
+    /// Frees every block that is not leased, once its launches have finished.
+    pub fn clear(&self) -> Result<()> {
+        let blocks = std::mem::take(&mut *self.blocks.lock());
+        blocks.iter().try_for_each(|block| block.last_use.synchronize())
+    }
+}
+
+/// Asks only a few of the oldest: younger ones are unlikely to have finished before them.
+fn take_finished(blocks: &mut VecDeque<Block>, bytes: usize) -> Result<Option<Block>> {
+    for index in (0..blocks.len()).filter(|&index| blocks[index].bytes == bytes).take(4) {
+        if blocks[index].last_use.is_done()? {
+            return Ok(blocks.remove(index));
+        }
+    }
+    Ok(None)
+}
+
+pub struct Lease {
+    shelf: &'static Shelf,
+    block: Option<Block>,
+}
+
+impl std::ops::Deref for Lease {
+    type Target = Block;
+
+    fn deref(&self) -> &Block {
+        self.block.as_ref().expect("only `drop` takes the block")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.shelf.blocks.lock().extend(self.block.take());
+    }
+}

@@ -1,0 +1,72 @@
+//! Modules and launches.
+
+use std::ffi::{CStr, c_char};
+
+use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::manifest::MODULES;
+use kvferry_kernels::movement::MAX_SHARED_BYTES;
+
+use super::{INVALID_VALUE, NOT_FOUND, machine, require};
+use crate::kernels::{Function, Launch};
+use crate::streams::Handle;
+
+const NO_BINARY_FOR_GPU: i32 = 209;
+
+/// A module is its PTX. Neither it nor its functions are ever freed.
+type Module = &'static String;
+
+/// # Safety
+/// `text` is a C string.
+unsafe fn read(text: *const c_char) -> String {
+    // SAFETY: the same contract.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}
+
+fn is_for_hopper(ptx: &str) -> bool {
+    ptx.contains(".target sm_90a")
+}
+
+export! {
+    fn cuModuleLoadDataEx(module: *mut Module, ptx: *const c_char, _: u32, _: usize, _: usize) {
+        // SAFETY: PTX is passed as a C string.
+        let ptx = unsafe { read(ptx) };
+        require(!is_for_hopper(&ptx) || crate::architecture() == 90, NO_BINARY_FOR_GPU)?;
+        // SAFETY: the caller's handle is pointer-sized.
+        unsafe { module.write(Box::leak(Box::new(ptx))) }
+    }
+
+    fn cuModuleUnload(_: Module) { drop(machine()?) }
+
+    fn cuModuleGetFunction(function: *mut &'static Function, module: Module, name: *const c_char) {
+        // SAFETY: the name is a C string.
+        let name = unsafe { read(name) };
+        require(module.contains(&format!(".entry {name}(")), NOT_FOUND)?;
+        let mut entries = MODULES.iter().flat_map(|module| module.entries);
+        let entry = *entries.find(|entry| entry.name == name).ok_or(NOT_FOUND)?;
+        // SAFETY: the caller's handle is pointer-sized.
+        unsafe { function.write(Box::leak(Box::new(Function { entry, has_bulk: is_for_hopper(module) }))) }
+    }
+
+    fn cuFuncSetAttribute(_: Handle, _: u32, bytes: u32) { require(bytes <= MAX_SHARED_BYTES, INVALID_VALUE)? }
+
+    fn cuLaunchKernel(
+        function: &Function, blocks: u32, _: u32, _: u32, threads: u32, _: u32, _: u32,
+        shared_bytes: u32, stream: Handle, params: *const *const u8, _: usize,
+    ) {
+        let most_shared = if function.has_bulk { MAX_SHARED_BYTES } else { 0 };
+        require((1..1 << 31).contains(&blocks) && shared_bytes <= most_shared, INVALID_VALUE)?;
+        require((1..=function.entry.max_threads).contains(&threads), INVALID_VALUE)?;
+        assert!(threads.is_multiple_of(WARP_LANES), "the kernels need whole warps");
+        let params = function.entry.param_bytes.iter().enumerate().map(|(index, &bytes)| {
+            // SAFETY: the caller passes one pointer for each of the entry's parameters.
+            unsafe { std::slice::from_raw_parts(*params.add(index), bytes) }.to_vec()
+        });
+        let launch = Launch { function: *function, blocks, threads, shared_bytes, params: params.collect() };
+        machine()?.push(stream, move |memory| launch.run(memory))
+    }
+
+    fn cuLaunchHostFunc(stream: Handle, callback: unsafe extern "C" fn(usize), data: usize) {
+        // SAFETY: this is the pair that the caller gave.
+        machine()?.push(stream, move |_| unsafe { callback(data) })
+    }
+}

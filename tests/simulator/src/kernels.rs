@@ -1,0 +1,75 @@
+//! Walks a launch's grid through the kernels' own code.
+
+use bytemuck::pod_read_unaligned;
+use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::manifest::Entry;
+use kvferry_kernels::movement::{PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_task};
+
+use crate::lane::{PARAMETER_SPACE, Reader, Warp};
+use crate::memory::Allocations;
+
+#[derive(Clone, Copy)]
+pub struct Function {
+    pub entry: Entry,
+    pub has_bulk: bool,
+}
+
+pub struct Launch {
+    pub function: Function,
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub params: Vec<Vec<u8>>,
+}
+
+impl Launch {
+    pub fn run(&self, memory: &Allocations) {
+        let (params, tables) = (&self.params[0], &self.params[1]);
+        let own_words =
+            if tables.len() == 8 { pod_read_unaligned(tables) } else { PARAMETER_SPACE };
+        let reader = Reader { memory, own_words, inline: tables, lane: 0 };
+        match self.function.entry.name.trim_end_matches("_inline") {
+            name if name == PAIRS.indirect.name => {
+                self.move_runs(reader, pod_read_unaligned::<Pairs>(params))
+            }
+            name if name == RAGGED.indirect.name => {
+                self.move_runs(reader, pod_read_unaligned::<Ragged>(params))
+            }
+            name if name == SCAN.name => self.scan(reader, pod_read_unaligned(params)),
+            name => panic!("{name} is not simulated"),
+        }
+    }
+
+    /// Each warp's place in the grid. Backwards, since nothing may rely on their order.
+    fn warps(&self) -> impl Iterator<Item = (u32, u32)> {
+        let warps = self.blocks * (self.threads / WARP_LANES);
+        (0..warps).rev().map(move |warp| (warp, warps))
+    }
+
+    fn scan(&self, reader: Reader, scan: Scan) {
+        for place in self.warps() {
+            (0..WARP_LANES).for_each(|lane| scan.scan(&Reader { lane, ..reader }, place));
+        }
+    }
+
+    fn move_runs<'a>(&self, reader: Reader<'a>, runs: impl Runs<Reader<'a>>) {
+        let (tiling, has_bulk) = (runs.tiling(), self.function.has_bulk);
+        assert!(tiling.shared_bytes(self.threads / WARP_LANES) <= self.shared_bytes);
+        let buffer = vec![0; tiling.buffer_bytes as usize];
+        let mut warp =
+            Warp { reader, has_bulk, segments: Default::default(), buffer, written: Vec::new() };
+        let segments = runs.segment_count(&reader);
+        for first in self.warps().flat_map(|place| tiling.tasks(segments, place)) {
+            warp.segments =
+                std::array::from_fn(|lane| runs.segment(&reader, segments, first, lane as u32));
+            for lane in 0..WARP_LANES {
+                warp.reader.lane = lane;
+                move_task(&mut warp, tiling);
+            }
+        }
+        warp.written.sort_unstable_by_key(|range| range.start);
+        for pair in warp.written.windows(2) {
+            assert!(pair[0].end <= pair[1].start, "{:#x} was written twice", pair[1].start);
+        }
+    }
+}

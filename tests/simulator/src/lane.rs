@@ -1,0 +1,168 @@
+//! The kernels' hardware traits on a CPU, with every access checked.
+
+use std::ops::Range;
+
+use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::movement::{Bulk, CELL_BYTES, Lane, ScanLane, Segment, Table, Tables};
+
+use crate::memory::Allocations;
+
+/// Where a launch's inline words appear to lie.
+pub const PARAMETER_SPACE: u64 = 1 << 60;
+
+/// What every warp of a launch can read.
+#[derive(Clone, Copy)]
+pub struct Reader<'a> {
+    pub memory: &'a Allocations,
+    pub own_words: u64,
+    pub inline: &'a [u8],
+    pub lane: u32,
+}
+
+impl Reader<'_> {
+    fn global(&self, address: u64, bytes: usize, alignment: usize) -> *mut u8 {
+        assert!(
+            address.is_multiple_of(alignment as u64),
+            "{address:#x} is not aligned to {alignment}"
+        );
+        self.memory.for_kernel(address, bytes as u64)
+    }
+
+    fn read(&self, address: u64, into: &mut [u8]) {
+        match address.checked_sub(PARAMETER_SPACE) {
+            Some(offset) => into.copy_from_slice(&self.inline[offset as usize..][..into.len()]),
+            // SAFETY: `global` has checked the range.
+            None => unsafe {
+                let start = self.global(address, into.len(), into.len().min(CELL_BYTES as usize));
+                start.copy_to(into.as_mut_ptr(), into.len());
+            },
+        }
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) {
+        let start = self.global(address, bytes.len(), bytes.len().min(CELL_BYTES as usize));
+        // SAFETY: `global` has checked the range.
+        unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) };
+    }
+
+    fn entry<const BYTES: usize>(&self, table: Table, index: u32) -> [u8; BYTES] {
+        let mut bytes = [0; BYTES];
+        self.read(table.address(self.own_words) + u64::from(index) * BYTES as u64, &mut bytes);
+        bytes
+    }
+}
+
+impl Tables for Reader<'_> {
+    fn word(&self, table: Table, index: u32) -> u64 {
+        u64::from_le_bytes(self.entry(table, index))
+    }
+
+    fn half_word(&self, table: Table, index: u32) -> u32 {
+        u32::from_le_bytes(self.entry(table, index))
+    }
+}
+
+impl ScanLane for Reader<'_> {
+    fn index(&self) -> u32 {
+        self.lane
+    }
+
+    fn prefix_sum(&self, value: impl Fn(u32) -> u32) -> (u32, u32) {
+        ((0..=self.lane).map(&value).sum(), (0..WARP_LANES).map(&value).sum())
+    }
+
+    fn set_half_word(&self, table: Table, index: u32, value: u32) {
+        self.write(table.address(self.own_words) + u64::from(index) * 4, &value.to_le_bytes());
+    }
+}
+
+/// A warp whose lanes run one after another.
+pub struct Warp<'a> {
+    pub reader: Reader<'a>,
+    pub has_bulk: bool,
+    pub segments: [Segment; WARP_LANES as usize],
+    pub buffer: Vec<u8>,
+    pub written: Vec<Range<u64>>,
+}
+
+impl Warp<'_> {
+    fn write(&mut self, address: u64, bytes: &[u8], active: bool) {
+        if active && !bytes.is_empty() {
+            self.reader.write(address, bytes);
+            self.written.push(address..address + bytes.len() as u64);
+        }
+    }
+
+    fn read<const BYTES: usize>(&self, address: u64, bytes: usize, active: bool) -> [u8; BYTES] {
+        let mut value = [0; BYTES];
+        if active {
+            self.reader.read(address, &mut value[..bytes]);
+        }
+        value
+    }
+}
+
+fn buffered(Bulk { offset, bytes, .. }: Bulk) -> Range<usize> {
+    assert!((offset | bytes).is_multiple_of(CELL_BYTES), "a bulk copy of {bytes} at {offset}");
+    if bytes == 0 { 0..0 } else { offset as usize..(offset + bytes) as usize }
+}
+
+impl Lane for Warp<'_> {
+    fn has_bulk(&self) -> bool {
+        self.has_bulk
+    }
+
+    fn index(&self) -> u32 {
+        self.reader.lane
+    }
+
+    fn own_segment(&self) -> Segment {
+        self.segment_of(self.reader.lane)
+    }
+
+    fn segment_of(&self, owner: u32) -> Segment {
+        self.segments[(owner % WARP_LANES) as usize]
+    }
+
+    fn any(&self, test: impl Fn(Segment) -> bool) -> bool {
+        self.segments.into_iter().any(test)
+    }
+
+    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
+        // The first lane to run does it for all, as if the others had reached the barrier.
+        if self.reader.lane == 0 {
+            self.buffer.fill(0xEE);
+            let requests = (0..).zip(self.segments).map(|(owner, segment)| request(owner, segment));
+            for bulk in requests.filter(|bulk| bulk.bytes != 0) {
+                self.reader.read(bulk.global, &mut self.buffer[buffered(bulk)]);
+            }
+        }
+    }
+
+    fn flush(&mut self, request: Bulk) {
+        let buffer = std::mem::take(&mut self.buffer);
+        self.write(request.global, &buffer[buffered(request)], true);
+        self.buffer = buffer;
+    }
+
+    fn load_buffered_cell(&mut self, offset: u32, active: bool) -> [u32; 4] {
+        let cell = Bulk { global: 0, offset, bytes: CELL_BYTES };
+        if active { bytemuck::pod_read_unaligned(&self.buffer[buffered(cell)]) } else { [0; 4] }
+    }
+
+    fn load_cell(&mut self, address: u64, active: bool) -> [u32; 4] {
+        bytemuck::cast(self.read::<16>(address, 16, active))
+    }
+
+    fn store_cell(&mut self, address: u64, cell: [u32; 4], active: bool) {
+        self.write(address, bytemuck::bytes_of(&cell), active);
+    }
+
+    fn load<const BITS: u32>(&mut self, address: u64, active: bool) -> u32 {
+        u32::from_le_bytes(self.read(address, BITS as usize / 8, active))
+    }
+
+    fn store<const BITS: u32>(&mut self, address: u64, value: u32, active: bool) {
+        self.write(address, &value.to_le_bytes()[..BITS as usize / 8], active);
+    }
+}

@@ -1,0 +1,90 @@
+//! Kinds and amounts of memory.
+
+use kvferry::validate::{compare, fill};
+use kvferry::{Device, Error, Memory, Options, Route};
+
+use crate::support::{Arena, Place, routes, scattered, via};
+
+pub fn buffers_start_zeroed(device: &Device) {
+    drop(Arena::new(device, Place::Device, 5000));
+    drop(Arena::new(device, Place::Pinned, 5000));
+    assert_eq!(device.read(&device.alloc(5000).unwrap()).unwrap(), [0; 5000]);
+    assert_eq!(*device.alloc_pinned(5000).unwrap(), [0; 5000]);
+    assert_eq!(*device.register(vec![7; 5000]).unwrap(), [7; 5000]);
+}
+
+pub fn pageable_memory(device: &Device) {
+    let [src, dst] = [Place::Pageable, Place::Device].map(|place| Arena::new(device, place, 4096));
+    let plan = device.plan_copy([(src.memory(), dst.memory())], &Options::new()).unwrap();
+    assert_eq!((plan.route(), plan.run()), (Route::CopyEngine, Ok(Route::Loop)));
+    dst.assert_holds(&src.initial, &plan);
+}
+
+pub fn two_registrations(device: &Device) {
+    let mut backing = vec![0u8; 4 * 4096];
+    let skip = backing.as_ptr().align_offset(4096);
+    let pages = &mut backing[skip..][..3 * 4096];
+    fill(pages, 1);
+    let (original, host) = (pages.to_vec(), Memory::new_mut(pages));
+    // SAFETY: the pages outlive the registrations, through which they are never read.
+    let _locked =
+        [0, 4096].map(|at| unsafe { device.register_raw(host.as_ptr().add(at), 4096) }.unwrap());
+
+    // The second range runs on from a registration into pageable memory.
+    for (start, place) in [(2048, Place::Registered), (6000, Place::Pageable)] {
+        let (window, other) =
+            (host.slice(start..start + 4096).unwrap(), Arena::new(device, Place::Device, 4096));
+        for route in routes(device, [place, Place::Device]) {
+            other.reset();
+            device.plan_copy([(other.memory(), window)], &via(route)).unwrap().run().unwrap();
+            let expected = [&original[..start], &other.initial, &original[start + 4096..]].concat();
+            compare(&device.read(host).unwrap(), &expected).unwrap();
+
+            device.write(host, &original).unwrap();
+            device.plan_copy([(window, other.memory())], &via(route)).unwrap().run().unwrap();
+            other.assert_holds(&original[start..][..4096], route);
+        }
+    }
+}
+
+pub fn offsets_past_4_gib(device: &Device) {
+    const BLOCK: usize = 32_768;
+    let pool = device.alloc((1 << 32) + BLOCK).unwrap();
+    let block = |id: usize| pool.memory().slice(id * BLOCK..(id + 1) * BLOCK).unwrap();
+    for route in routes(device, [Place::Device; 2]) {
+        let [src, dst] = [(); 2].map(|()| Arena::new(device, Place::Device, 2 * BLOCK));
+        let pairs = [(src.at(0, BLOCK), block(65_536)), (src.at(BLOCK, BLOCK), block(131_072))];
+        device.plan_copy(pairs, &via(route)).unwrap().run().unwrap();
+        compare(&device.read(block(131_072)).unwrap(), &src.initial[BLOCK..]).unwrap();
+        let pairs = [(block(65_536), dst.at(0, BLOCK)), (block(131_072), dst.at(BLOCK, BLOCK))];
+        device.plan_copy(pairs, &via(route)).unwrap().run().unwrap();
+        dst.assert_holds(&src.initial, route);
+        compare(&device.read(block(0)).unwrap(), &[0; BLOCK]).unwrap();
+    }
+}
+
+pub fn running_out_of_memory(device: &Device) {
+    let error = device.alloc(1 << 50).unwrap_err();
+    assert!(matches!(error, Error::Driver { call: "cuMemAlloc", code: 2, .. }), "{error}");
+    pageable_memory(device);
+}
+
+pub fn scratch_is_bounded(device: &Device) {
+    // Each plan has 1 MiB of tables, and none is waited for.
+    let (pieces, room) = scattered(1 << 16, 16);
+    let [src, dst] = [(); 2].map(|()| Arena::new(device, Place::Device, room));
+    let (stream, pairs) = (device.stream().unwrap(), src.pairs(&dst, &pieces));
+    device.plan_copy(pairs.clone(), &Options::new()).unwrap().run().unwrap();
+    device.release_scratch().unwrap();
+    let before = device.free_bytes().unwrap();
+    stream
+        .scope(|scope| {
+            (0..48).try_for_each(|_| {
+                scope.enqueue(&device.plan_copy(pairs.clone(), &Options::new())?).map(drop)
+            })
+        })
+        .unwrap();
+    let held = before.saturating_sub(device.free_bytes().unwrap());
+    assert!(held <= 36 << 20, "{held} bytes of scratch");
+    dst.assert_received(&src, &pieces, "after many plans");
+}

@@ -1,0 +1,113 @@
+//! Driver calls that kvferry does not offer, as another library in the process would make them.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use kvferry::Stream;
+use libloading::Library;
+
+pub static DRIVER: LazyLock<Library> = LazyLock::new(|| {
+    // SAFETY: kvferry has loaded it already.
+    unsafe { Library::new("libcuda.so.1") }.unwrap()
+});
+
+/// Calls a driver function with integer and pointer arguments, and asserts that it succeeds.
+macro_rules! driver {
+    ($name:ident($($argument:expr),*)) => {{
+        let function = DRIVER.get::<unsafe extern "C" fn($(driver!(@word $argument)),*) -> i32>(stringify!($name));
+        assert_eq!(function.unwrap()($($argument as usize),*), 0, stringify!($name));
+    }};
+    (@word $argument:expr) => { usize };
+}
+
+pub fn current_context() -> usize {
+    let mut context = 0usize;
+    // SAFETY: the pointer is to a local.
+    unsafe { driver!(cuCtxGetCurrent(&raw mut context)) };
+    context
+}
+
+/// Runs `work` with GPU 0's primary context current, as the CUDA runtime would have it.
+pub fn in_context<T>(work: impl FnOnce() -> T) -> T {
+    let mut context = 0usize;
+    // SAFETY: the pointer is to a local, and the context is retained.
+    unsafe {
+        driver!(cuDevicePrimaryCtxRetain(&raw mut context, 0));
+        driver!(cuCtxPushCurrent_v2(context));
+    }
+    let result = work();
+    // SAFETY: the pointer is to a local.
+    unsafe { driver!(cuCtxPopCurrent_v2(&raw mut context)) };
+    result
+}
+
+const CLOSED: u8 = 0;
+const OPEN: u8 = 1;
+const GAVE_UP: u8 = 2;
+
+/// Holds a stream back until it is released.
+pub struct Stall(Arc<AtomicU8>);
+
+impl Stall {
+    pub fn new(stream: &Stream) -> Self {
+        unsafe extern "C" fn hold(state: *const AtomicU8) {
+            // SAFETY: `new` gave up this reference for this one call.
+            let (state, start) = (unsafe { Arc::from_raw(state) }, Instant::now());
+            while state.load(Ordering::SeqCst) == CLOSED {
+                if start.elapsed() > Duration::from_secs(20) {
+                    state.store(GAVE_UP, Ordering::SeqCst);
+                }
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        let state = Arc::new(AtomicU8::new(CLOSED));
+        let (hold, data) = (hold as *const (), Arc::into_raw(state.clone()));
+        // SAFETY: the callback calls no CUDA function, and owns its data.
+        in_context(|| unsafe { driver!(cuLaunchHostFunc(stream.as_raw(), hold, data)) });
+        Self(state)
+    }
+
+    /// # Panics
+    /// If something waited for the stream in the meantime.
+    pub fn release(self) {
+        assert_eq!(
+            self.0.swap(OPEN, Ordering::SeqCst),
+            CLOSED,
+            "the host waited for a stalled stream"
+        );
+    }
+}
+
+/// A graph captured as PyTorch does it: in global mode, on the caller's own stream.
+pub struct ForeignGraph(usize);
+
+impl ForeignGraph {
+    pub fn capture(stream: &Stream, record: impl FnOnce()) -> Self {
+        let (mut graph, mut executable) = (0usize, 0usize);
+        // SAFETY: the stream is alive, and the pointers are to locals.
+        in_context(|| unsafe {
+            driver!(cuStreamBeginCapture_v2(stream.as_raw(), 0));
+            record();
+            driver!(cuStreamEndCapture(stream.as_raw(), &raw mut graph));
+            driver!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0));
+            driver!(cuGraphDestroy(graph));
+        });
+        Self(executable)
+    }
+
+    /// # Safety
+    /// The memory that was captured is still valid.
+    pub unsafe fn replay(&self, stream: &Stream) {
+        // SAFETY: the same contract.
+        in_context(|| unsafe { driver!(cuGraphLaunch(self.0, stream.as_raw())) });
+        stream.synchronize().unwrap();
+    }
+}
+
+impl Drop for ForeignGraph {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner.
+        in_context(|| unsafe { driver!(cuGraphExecDestroy(self.0)) });
+    }
+}

@@ -1,0 +1,83 @@
+//! What works with no driver at all.
+
+use kvferry::validate::{Piece, Place, Specimen, compare, fill};
+use kvferry::{Device, Error, Memory, Options, Route};
+use kvferry_tests::cases;
+use kvferry_tests::support::assert_refused;
+
+#[test]
+fn random_pairs_between_ordinary_allocations() {
+    cases::pairs::random_host_pairs(&Device::cpu());
+}
+
+#[test]
+fn bad_pairs_are_refused() {
+    cases::bad_pairs::on_the_host(&Device::cpu());
+}
+
+#[test]
+fn a_large_copy_is_shared_between_threads_without_gaps() {
+    let (mut from, mut to) = (vec![0; (24 << 20) + 3], vec![0; (24 << 20) + 3]);
+    fill(&mut from, 1);
+    Device::cpu().write(Memory::new_mut(&mut to), &from).unwrap();
+    compare(&to, &from).unwrap();
+}
+
+#[test]
+fn plans_that_write_the_same_memory_take_turns() {
+    let (device, mut to) = (Device::cpu(), vec![0u8; 1 << 20]);
+    let dst = Memory::new_mut(&mut to);
+    std::thread::scope(|scope| {
+        for value in 1..=3 {
+            let device = &device;
+            scope.spawn(move || {
+                for _ in 0..50 {
+                    device.write(dst, &vec![value; 1 << 20]).unwrap();
+                    let seen = device.read(dst).unwrap();
+                    assert!(seen.iter().all(|&byte| byte == seen[0]), "a torn copy");
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn the_cpu_refuses_gpu_work() {
+    let device = Device::cpu();
+    assert!(matches!(device.alloc(1), Err(Error::NoGpu { .. })));
+    assert!(matches!(device.stream(), Err(Error::NoGpu { .. })));
+    let mut to = [0u8];
+    let pair = (Memory::new(&[1u8]), Memory::new_mut(&mut to));
+    assert_refused(
+        device.plan_copy([pair], &Options::new().route(Route::Kernel)),
+        "the device is the CPU",
+    );
+}
+
+#[test]
+fn slices_stay_inside_their_memory() {
+    let memory = Memory::new(&[0u16; 4]);
+    assert_eq!(memory.slice(2..=7).unwrap().len(), 6);
+    assert_refused(memory.slice(..9), "is 9, but must be from 0 to 8");
+    assert_refused(memory.slice(9..), "is 9, but must be from 0 to 8");
+    assert_refused(memory.slice(..=usize::MAX), "is 18446744073709551616");
+}
+
+#[test]
+fn compare_names_the_first_wrong_byte() {
+    assert_refused(compare(&[1, 2, 3], &[1, 9, 9]), "byte 1 is 0x02, but should be 0x09");
+    assert_refused(compare(&[1], &[1, 2]), "is 1, but must be 2");
+}
+
+#[test]
+fn a_specimen_rejects_a_missing_a_misplaced_and_a_stray_copy() {
+    let device = Device::cpu();
+    let [src, dst] = [(); 2].map(|()| Specimen::new(&device, Place::Pageable, 9 << 20).unwrap());
+    let piece = Piece { src: 3, dst: (4 << 20) - 21, bytes: 100 };
+    assert_refused(dst.check(&src, &[piece]), "but should be");
+    device.plan_copy(src.pairs(&dst, &[piece]).unwrap(), &Options::new()).unwrap().run().unwrap();
+    dst.check(&src, &[piece]).unwrap();
+    assert_refused(dst.check(&src, &[Piece { src: 11, ..piece }]), "but should be");
+    assert_refused(dst.check(&src, &[Piece { bytes: 90, ..piece }]), "but should be");
+    assert_refused(dst.check(&dst, &[piece]), "but should be");
+}
