@@ -141,6 +141,8 @@ impl Device {
             traffic.bytes += run.bytes;
         }
         runs.retain(|run| run.bytes != 0);
+        // Writing in address order is faster, and brings adjacent pairs together.
+        runs.sort_unstable_by_key(|run| run.dst);
 
         // A route that is named after a way of copying pairs gets the pairs as they were given.
         let may_merge = matches!(options.route, Route::Auto | Route::CopyEngine | Route::Cpu);

@@ -17,6 +17,12 @@ const MIN_TASK_BYTES: u64 = 1024;
 const MIN_TASKS_PER_SM: u64 = 4;
 /// Bulk copies are issued one at a time, which shorter ones cannot pay for.
 const MIN_BULK_BYTES: u64 = 256;
+/// Shorter runs need more work for each byte, which more warps with smaller tasks hide.
+const SHORT_RUN_BYTES: u64 = 2048;
+const SHORT_RUN_TASK_BYTES: u64 = 4608;
+/// Work up to this size is over in microseconds, so it gets a thread for each cell and no cap.
+const DIRECT_TOTAL_BYTES: u64 = 1 << 20;
+const DIRECT_LINK_TOTAL_BYTES: u64 = 256 << 10;
 /// Segments start on 128-byte lines, if their run does.
 const LINE_CELLS: u64 = 8;
 
@@ -72,6 +78,8 @@ impl Program {
 pub struct Budget {
     hardware: Hardware,
     max_sms: Option<u32>,
+    /// Work up to this size is launched directly.
+    direct_bytes: u64,
 }
 
 /// Runs of one size, cut up.
@@ -82,12 +90,25 @@ pub struct Cut {
     pub segments: u32,
 }
 
+impl Cut {
+    fn new(tiling: Tiling, runs: u64, run_bytes: u64) -> Result<Self> {
+        let run_segments = Run::segment_count(run_bytes, tiling.segment_cells.get());
+        let segments = check_segments(runs.saturating_mul(run_segments))?;
+        Ok(Self { tiling, run_segments: Divisor::new(run_segments as u32), segments })
+    }
+}
+
 impl Budget {
     pub fn new(hardware: Hardware, max_sms: Option<u32>, crosses_link: bool) -> Self {
         // These fill the link, and any more would only be taken from the model.
         let link_sms = if hardware.has_bulk { 4 } else { 8 };
+        let direct_bytes = match (max_sms, crosses_link) {
+            (Some(_), _) => 0,
+            (None, true) => DIRECT_LINK_TOTAL_BYTES,
+            (None, false) => DIRECT_TOTAL_BYTES,
+        };
         let max_sms = max_sms.or(crosses_link.then_some(link_sms));
-        Self { hardware, max_sms: max_sms.filter(|&sms| sms < hardware.sms) }
+        Self { hardware, direct_bytes, max_sms: max_sms.filter(|&sms| sms < hardware.sms) }
     }
 
     /// Whether to use bulk copies, and the cells in a task.
@@ -97,23 +118,28 @@ impl Budget {
             Some(sms) => u64::from(sms * (MAX_THREADS / WARP_LANES)),
             None => u64::from(self.hardware.sms) * MIN_TASKS_PER_SM,
         };
-        let most = if bulk { BULK_TASK_BYTES } else { REGISTER_TASK_BYTES };
-        let bytes = (total_bytes / tasks).clamp(MIN_TASK_BYTES, most).next_power_of_two();
+        let most = match (bulk, run_bytes < SHORT_RUN_BYTES) {
+            (true, false) => BULK_TASK_BYTES,
+            (true, true) => SHORT_RUN_TASK_BYTES,
+            (false, _) => REGISTER_TASK_BYTES,
+        };
+        let bytes = (total_bytes / tasks).clamp(MIN_TASK_BYTES, most).next_power_of_two().min(most);
         (bulk, bytes / u64::from(CELL_BYTES))
     }
 
     /// Cuts `runs` runs of `run_bytes`. Neither is 0.
     pub fn cut(&self, runs: u64, run_bytes: u64) -> Result<Cut> {
-        let (bulk, task_cells) = self.task(runs.saturating_mul(run_bytes), run_bytes);
+        let total_bytes = runs.saturating_mul(run_bytes);
+        if total_bytes <= self.direct_bytes {
+            return Cut::new(Tiling::DIRECT, runs, run_bytes);
+        }
+        let (bulk, task_cells) = self.task(total_bytes, run_bytes);
         let run_cells = (run_bytes / u64::from(CELL_BYTES)).max(1);
         let segment_cells = match run_cells.div_ceil(task_cells) {
             1 => run_cells,
             parts => run_cells.div_ceil(parts).next_multiple_of(LINE_CELLS),
         };
-        let run_segments = Run::segment_count(run_bytes, segment_cells as u32);
-        let segments = check_segments(runs.saturating_mul(run_segments))?;
-        let tiling = tiling(segment_cells, task_cells, bulk);
-        Ok(Cut { tiling, run_segments: Divisor::new(run_segments as u32), segments })
+        Cut::new(tiling(segment_cells, task_cells, bulk), runs, run_bytes)
     }
 
     /// The tiling for runs of mixed sizes, whose segments have `segment_cells`.
@@ -125,12 +151,15 @@ impl Budget {
     /// A warp for each task; or, under a cap, one full block for each SM.
     pub fn grid(&self, tiling: &Tiling, segments: u32) -> Grid {
         let tasks = segments.div_ceil(tiling.task_segments);
-        let warps = match self.max_sms {
+        let max_sms = self.max_sms.filter(|_| !tiling.is_direct());
+        let has_long_segments =
+            u64::from(tiling.segment_cells.get() * CELL_BYTES) >= SHORT_RUN_BYTES;
+        let warps = match max_sms {
             Some(sms) => tasks.div_ceil(sms).min(most_warps(tiling)),
-            None if tiling.uses_bulk() => 1,
+            None if tiling.uses_bulk() && has_long_segments => 1,
             None => 4,
         };
-        let blocks = tasks.div_ceil(warps).min(self.max_sms.unwrap_or(u32::MAX));
+        let blocks = tasks.div_ceil(warps).min(max_sms.unwrap_or(u32::MAX));
         Grid { blocks, threads: warps * WARP_LANES, shared_bytes: tiling.shared_bytes(warps) }
     }
 
@@ -151,8 +180,9 @@ pub fn check_segments(segments: u64) -> Result<u32> {
 }
 
 fn tiling(segment_cells: u64, task_cells: u64, bulk: bool) -> Tiling {
-    let task_segments = (task_cells / segment_cells).clamp(1, WARP_LANES.into());
-    Tiling::new(segment_cells as u32, task_segments as u32, bulk)
+    // A power of two, so that a block's table entries are whole cache lines.
+    let task_segments = 1 << (task_cells / segment_cells).clamp(1, WARP_LANES.into()).ilog2();
+    Tiling::new(segment_cells as u32, task_segments, bulk)
 }
 
 fn most_warps(tiling: &Tiling) -> u32 {

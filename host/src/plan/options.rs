@@ -62,8 +62,8 @@ impl Options {
         self
     }
 
-    /// Keeps kernels to this many SMs, at least 1. By default, work that crosses the host link
-    /// gets 4 (8 with the portable kernels), and other work gets all of them.
+    /// Keeps kernels to this many SMs, at least 1. By default, work of over 256 KiB that crosses
+    /// the host link gets 4 (8 with the portable kernels), and other work gets them all.
     pub fn max_sms(mut self, sms: u32) -> Self {
         self.max_sms = Some(sms);
         self

@@ -5,7 +5,7 @@ use kvferry_kernels::movement::{
     MAX_THREADS, PAIRS, Pairs, RAGGED, Ragged, Run, SCAN, Scan, Table,
 };
 
-use super::launch::{Budget, Grid, Launch, Program, check_segments};
+use super::launch::{Budget, Cut, Grid, Launch, Program, check_segments};
 use super::pairs::common_size;
 use crate::Result;
 
@@ -22,7 +22,7 @@ pub fn listed(runs: &[Run], budget: Budget) -> Result<Program> {
         reads_words_once: run_bytes <= MAX_RUN_FOR_HOST_TABLES,
         ..Program::default()
     };
-    launch_pairs(&mut program, [Table::own(0), Table::own(1)], 2, runs.len(), run_bytes, budget)?;
+    launch_pairs(&mut program, [Table::own(0); 2], true, runs.len(), run_bytes, budget)?;
     Ok(program)
 }
 
@@ -56,7 +56,7 @@ pub fn on_device(
     budget: Budget,
 ) -> Result<Program> {
     let mut program = Program::default();
-    launch_pairs(&mut program, tables.map(Table::foreign), 1, count, run_bytes, budget)?;
+    launch_pairs(&mut program, tables.map(Table::foreign), false, count, run_bytes, budget)?;
     Ok(program)
 }
 
@@ -89,15 +89,22 @@ pub fn on_device_ragged(tables: [u64; 3], count: usize, budget: Budget) -> Progr
 fn launch_pairs(
     program: &mut Program,
     [src, dst]: [Table; 2],
-    table_step: u32,
+    is_interleaved: bool,
     count: usize,
     run_bytes: u64,
     budget: Budget,
 ) -> Result<()> {
-    let super::launch::Cut { tiling, run_segments, segments } =
-        budget.cut(count as u64, run_bytes)?;
-    let params =
-        Pairs { src, dst, run_bytes, tiling, run_segments, segments, table_step, padding: 0 };
+    let Cut { tiling, run_segments, segments } = budget.cut(count as u64, run_bytes)?;
+    let params = Pairs {
+        src,
+        dst,
+        run_bytes,
+        tiling,
+        run_segments,
+        segments,
+        is_interleaved: is_interleaved.into(),
+        padding: 0,
+    };
     program.launch(PAIRS, &params, budget.grid(&tiling, segments));
     Ok(())
 }

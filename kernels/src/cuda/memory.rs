@@ -40,6 +40,24 @@ cell_load!(
     load_shared_cell, "shared", u32, reg32
 );
 
+/// Loads two words in one access, which LLVM may not keep to.
+///
+/// # Safety
+/// `pair` is 16-byte aligned and readable.
+#[inline(always)]
+pub unsafe fn load_word_pair(pair: *const [u64; 2]) -> [u64; 2] {
+    let (first, second);
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "ld.v2.u64 {{{}, {}}}, [{}];",
+            out(reg64) first, out(reg64) second, in(reg64) pair,
+            options(nostack, readonly),
+        );
+    }
+    [first, second]
+}
+
 /// Stores 16 bytes to global memory.
 ///
 /// # Safety

@@ -5,7 +5,8 @@
 
 #[cfg(feature = "hopper")]
 use super::Tiling;
-use super::{Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_task};
+use super::{Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_direct, move_task};
+use crate::WARP_LANES;
 #[cfg(feature = "hopper")]
 use crate::cuda::bulk;
 use crate::cuda::{memory, warp};
@@ -31,12 +32,21 @@ impl GpuTables {
     /// Moves this warp's tasks.
     #[inline(always)]
     pub fn move_runs(&self, runs: &impl Runs<Self>) {
-        let mut lane = GpuLane {
-            segment: Segment::default(),
-            #[cfg(feature = "hopper")]
-            buffer: Buffer::new(runs.tiling()),
-        };
-        let segments = runs.segment_count(self);
+        let (segments, warp) = (runs.segment_count(self), warp::index_in_grid().0);
+        let mut lane = GpuLane::default();
+        if runs.tiling().is_direct() {
+            let number = warp * WARP_LANES + warp::lane();
+            if number < segments {
+                let (run, part) = runs.locate(self, number);
+                lane.segment = run.segment(part, 1);
+                move_direct(&mut lane);
+            }
+            return;
+        }
+        #[cfg(feature = "hopper")]
+        {
+            lane.buffer = Buffer::new(runs.tiling());
+        }
         for first in runs.tiling().tasks(segments, warp::index_in_grid()) {
             lane.segment = runs.segment(self, segments, first, warp::lane());
             move_task(&mut lane, runs.tiling());
@@ -52,6 +62,12 @@ impl Tables for GpuTables {
     fn word(&self, table: Table, index: u32) -> u64 {
         // SAFETY: the table is valid, by the contract of `new`.
         unsafe { self.entry::<u64>(table, index).read() }
+    }
+
+    #[inline(always)]
+    fn word_pair(&self, table: Table, index: u32) -> [u64; 2] {
+        // SAFETY: the table is valid and aligned, by the contract of `new`.
+        unsafe { memory::load_word_pair(self.entry(table, index)) }
     }
 
     #[inline(always)]
@@ -82,6 +98,7 @@ impl ScanLane for GpuTables {
 
 /// A warp's part of shared memory.
 #[cfg(feature = "hopper")]
+#[derive(Default)]
 struct Buffer {
     start: u32,
     barrier: u32,
@@ -94,14 +111,15 @@ impl Buffer {
     fn new(tiling: &Tiling) -> Self {
         let barrier = bulk::shared_base() + Tiling::barrier_offset(warp::index_in_block());
         if tiling.uses_bulk() && warp::lane() == 0 {
-            // SAFETY: the barrier is this warp's alone; `fetch` syncs before any lane uses it.
-            unsafe { bulk::init_barrier(barrier, crate::WARP_LANES) };
+            // SAFETY: the barrier is this warp's alone; a fetch syncs before any lane uses it.
+            unsafe { bulk::init_barrier(barrier, WARP_LANES) };
         }
         let start = bulk::shared_base() + tiling.buffer_offset(warp::index_in_block());
         Self { start, barrier, parity: 0 }
     }
 }
 
+#[derive(Default)]
 struct GpuLane {
     segment: Segment,
     #[cfg(feature = "hopper")]
@@ -144,19 +162,27 @@ impl Lane for GpuLane {
     }
 
     #[inline(always)]
-    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
+    fn start_fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
         #[cfg(feature = "hopper")]
         {
             let Bulk { global, offset, bytes } = request(warp::lane(), self.segment);
-            let Buffer { start, barrier, parity } = self.buffer;
+            let Buffer { start, barrier, .. } = self.buffer;
             bulk::wait_until_stores_have_read();
             // SAFETY: the whole warp is here, and after the sync no lane still reads the buffer.
             // The request lies inside a valid run and inside the buffer.
             unsafe {
                 warp::sync();
                 bulk::arrive_and_load(start + offset, global, bytes, barrier);
-                bulk::wait(barrier, parity);
             }
+        }
+    }
+
+    #[inline(always)]
+    fn finish_fetch(&mut self) {
+        #[cfg(feature = "hopper")]
+        {
+            // SAFETY: the barrier was initialised, and the fetch has arrived on it.
+            unsafe { bulk::wait(self.buffer.barrier, self.buffer.parity) };
             self.buffer.parity ^= 1;
         }
     }
@@ -164,7 +190,7 @@ impl Lane for GpuLane {
     #[inline(always)]
     fn flush(&mut self, request: Bulk) {
         // SAFETY: the request lies inside a valid run and inside the buffer, and both the next
-        // `fetch` and the end of the kernel wait for it.
+        // fetch and the end of the kernel wait for it.
         #[cfg(feature = "hopper")]
         unsafe {
             bulk::store(request.global, self.buffer.start + request.offset, request.bytes);
@@ -174,7 +200,7 @@ impl Lane for GpuLane {
     #[inline(always)]
     fn load_buffered_cell(&mut self, offset: u32, active: bool) -> [u32; 4] {
         #[cfg(feature = "hopper")]
-        // SAFETY: an active offset is a cell that `fetch` has filled.
+        // SAFETY: an active offset is a cell that a fetch has filled.
         return unsafe { memory::load_shared_cell(self.buffer.start + offset, active) };
         #[cfg(not(feature = "hopper"))]
         [0; 4]

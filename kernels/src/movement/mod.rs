@@ -15,7 +15,7 @@ mod segment;
 mod tables;
 mod tiling;
 
-pub use mover::{Bulk, Lane, move_task};
+pub use mover::{Bulk, Lane, move_direct, move_task};
 pub use pairs::Pairs;
 pub use ragged::{Ragged, Scan, ScanLane};
 pub use segment::{CELL_BYTES, Run, Segment};

@@ -18,7 +18,7 @@ pub struct Bulk {
 
 /// One lane of a warp whose lanes each hold a segment. An access that is not `active` does nothing.
 pub trait Lane {
-    /// Whether [`fetch`](Self::fetch), [`flush`](Self::flush) and the buffer exist.
+    /// Whether the buffer exists, to fetch into and flush from.
     fn has_bulk(&self) -> bool;
     fn index(&self) -> u32;
     fn own_segment(&self) -> Segment;
@@ -26,8 +26,10 @@ pub trait Lane {
     fn segment_of(&self, owner: u32) -> Segment;
     /// Whether `test` holds for any lane's segment. The whole warp calls it.
     fn any(&self, test: impl Fn(Segment) -> bool) -> bool;
-    /// Fills the buffer with each lane's `request`, and waits. The whole warp calls it.
-    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk);
+    /// Starts to fill the buffer with each lane's `request`. The whole warp calls it.
+    fn start_fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk);
+    /// Waits until the buffer is full.
+    fn finish_fetch(&mut self);
     /// Writes part of the buffer out.
     fn flush(&mut self, request: Bulk);
     fn load_buffered_cell(&mut self, offset: u32, active: bool) -> [u32; 4];
@@ -40,51 +42,57 @@ pub trait Lane {
 /// One lane's share of a task.
 #[inline(always)]
 pub fn move_task<L: Lane>(lane: &mut L, tiling: &Tiling) {
-    let shifted = lane.any(Segment::is_shifted);
+    let is_untidy = lane.any(|segment| segment.is_shifted() | segment.has_loose_bytes());
+    let shifted = is_untidy && lane.any(Segment::is_shifted);
+    let has_loose_bytes = is_untidy && lane.any(Segment::has_loose_bytes);
+    let bulk = lane.has_bulk() && tiling.uses_bulk();
+
+    // Each lane fetches its segment with one bulk copy; the loose bytes move while that is under way.
+    let slot_bytes = (tiling.segment_cells.get() + u32::from(shifted)) * CELL_BYTES;
+    if bulk {
+        lane.start_fetch(|owner, segment| Bulk {
+            global: segment.src - u64::from(segment.shift()),
+            offset: owner * slot_bytes,
+            bytes: (segment.cells() + u32::from(segment.is_shifted())) * CELL_BYTES,
+        });
+    }
+    if has_loose_bytes {
+        move_loose_bytes(lane, tiling);
+    }
+    if bulk {
+        lane.finish_fetch();
+    }
+
+    let from_buffer = |lane: &mut L, owner: u32, _, cell: u32, active| {
+        lane.load_buffered_cell(owner * slot_bytes + cell * CELL_BYTES, active)
+    };
     let from_global = |lane: &mut L, _, segment: Segment, cell: u32, active| {
         let start = segment.src - u64::from(segment.shift());
         lane.load_cell(start + u64::from(cell * CELL_BYTES), active)
     };
-    if lane.has_bulk() && tiling.uses_bulk() {
-        move_through_buffer(lane, tiling, shifted);
-    } else if shifted {
-        move_cells::<L, 2, true>(lane, tiling, from_global);
-    } else {
-        move_cells::<L, 4, false>(lane, tiling, from_global);
-    }
-
-    if !lane.any(Segment::has_loose_bytes) {
-        return;
-    }
-    if tiling.segment_cells.get() <= SHORT_SEGMENT_CELLS {
-        let [head, tail] = lane.own_segment().loose_bytes();
-        move_alone(lane, head);
-        move_alone(lane, tail);
-    } else {
-        move_loose_bytes(lane, tiling);
+    match (bulk, shifted) {
+        (true, false) => {
+            let (segment, offset) = (lane.own_segment(), lane.index() * slot_bytes);
+            lane.flush(Bulk { global: segment.dst, offset, bytes: segment.cells() * CELL_BYTES });
+        }
+        (true, true) => move_cells::<L, 2, true>(lane, tiling, from_buffer),
+        (false, false) => move_cells::<L, 4, false>(lane, tiling, from_global),
+        (false, true) => move_cells::<L, 2, true>(lane, tiling, from_global),
     }
 }
 
-/// Each lane fetches its segment with one bulk copy, and sends it on with another if it can.
+/// The whole of a lane's work in a direct launch, where its segment has at most one cell.
 #[inline(always)]
-fn move_through_buffer<L: Lane>(lane: &mut L, tiling: &Tiling, shifted: bool) {
-    let slot_bytes = (tiling.segment_cells.get() + u32::from(shifted)) * CELL_BYTES;
-    lane.fetch(|owner, segment| Bulk {
-        global: segment.src - u64::from(segment.shift()),
-        offset: owner * slot_bytes,
-        bytes: (segment.cells() + u32::from(segment.is_shifted())) * CELL_BYTES,
-    });
-    if shifted {
-        move_cells::<L, 2, true>(lane, tiling, |lane, owner, _, cell, active| {
-            lane.load_buffered_cell(owner * slot_bytes + cell * CELL_BYTES, active)
-        });
-    } else {
-        let segment = lane.own_segment();
-        lane.flush(Bulk {
-            global: segment.dst,
-            offset: lane.index() * slot_bytes,
-            bytes: segment.cells() * CELL_BYTES,
-        });
+pub fn move_direct(lane: &mut impl Lane) {
+    let segment = lane.own_segment();
+    let (start, active) = (segment.src - u64::from(segment.shift()), segment.cells() != 0);
+    let mut cell = lane.load_cell(start, active);
+    if segment.is_shifted() {
+        cell = realign(cell, lane.load_cell(start + u64::from(CELL_BYTES), true), segment.shift());
+    }
+    lane.store_cell(segment.dst, cell, active);
+    if segment.has_loose_bytes() {
+        move_own_loose_bytes(lane);
     }
 }
 
@@ -136,6 +144,9 @@ fn realign(low: [u32; 4], high: [u32; 4], shift: u32) -> [u32; 4] {
 #[inline(always)]
 fn move_loose_bytes(lane: &mut impl Lane, tiling: &Tiling) {
     const DEPTH: usize = 4;
+    if tiling.segment_cells.get() <= SHORT_SEGMENT_CELLS {
+        return move_own_loose_bytes(lane);
+    }
     let byte = u64::from(lane.index());
     let mut first = 0;
     while first < tiling.task_segments {
@@ -150,6 +161,13 @@ fn move_loose_bytes(lane: &mut impl Lane, tiling: &Tiling) {
         }
         first += DEPTH as u32;
     }
+}
+
+#[inline(always)]
+fn move_own_loose_bytes(lane: &mut impl Lane) {
+    let [head, tail] = lane.own_segment().loose_bytes();
+    move_alone(lane, head);
+    move_alone(lane, tail);
 }
 
 /// One lane moves a few bytes, in the widest unit that their alignment allows.

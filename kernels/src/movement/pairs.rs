@@ -14,8 +14,8 @@ pub struct Pairs {
     pub tiling: Tiling,
     pub run_segments: Divisor,
     pub segments: u32,
-    /// Words from one entry of a table to the next: 2 when the tables are interleaved.
-    pub table_step: u32,
+    /// Not 0 if `src` holds both addresses of each pair, which halves the reads across the link.
+    pub is_interleaved: u32,
     pub padding: u32,
 }
 
@@ -33,8 +33,10 @@ impl<T: Tables> Runs<T> for Pairs {
     #[inline(always)]
     fn locate(&self, tables: &T, segment: u32) -> (Run, u32) {
         let (pair, part) = self.run_segments.div_rem(segment);
-        let index = pair * self.table_step;
-        let (src, dst) = (tables.word(self.src, index), tables.word(self.dst, index));
+        let [src, dst] = match self.is_interleaved {
+            0 => [tables.word(self.src, pair), tables.word(self.dst, pair)],
+            _ => tables.word_pair(self.src, pair),
+        };
         (Run { src, dst, bytes: self.run_bytes }, part)
     }
 }

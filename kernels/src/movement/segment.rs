@@ -37,6 +37,15 @@ impl Run {
     /// and tail are made long enough that those never reach outside the run.
     #[inline(always)]
     pub fn segment(self, part: u32, segment_cells: u32) -> Segment {
+        let first = u64::from(part) * u64::from(segment_cells);
+        if (self.src | self.dst | self.bytes).is_multiple_of(CELL) {
+            let cells = (self.bytes / CELL - first).min(segment_cells.into()) as u32;
+            return Segment {
+                src: self.src + first * CELL,
+                dst: self.dst + first * CELL,
+                shape: cells,
+            };
+        }
         let shift = (self.src as u32).wrapping_sub(self.dst as u32) % CELL_BYTES;
         let to_aligned = (self.dst as u32).wrapping_neg() % CELL_BYTES;
         let head = if shift > to_aligned { to_aligned + CELL_BYTES } else { to_aligned };
@@ -45,7 +54,6 @@ impl Run {
         let body_cells = (self.bytes - head).saturating_sub(overread) / CELL;
         let tail = (self.bytes - head - body_cells * CELL) as u32;
 
-        let first = u64::from(part) * u64::from(segment_cells);
         let is_last = first + u64::from(segment_cells) >= self.bytes / CELL;
         let first = first.min(body_cells);
         let cells = (body_cells - first).min(segment_cells.into()) as u32;

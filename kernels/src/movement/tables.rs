@@ -7,7 +7,7 @@ pub const INLINE_WORDS: usize = 440;
 
 /// A launch's own tables, passed by value.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, align(16))]
 pub struct InlineWords(pub [u64; INLINE_WORDS]);
 
 /// Where a table starts: in the launch's own words, or at an address of the caller's.
@@ -39,6 +39,8 @@ impl Table {
 pub trait Tables {
     /// Entry `index` of a table of 64-bit values.
     fn word(&self, table: Table, index: u32) -> u64;
+    /// Entry `index` of a 16-byte aligned table of pairs of them, in one access.
+    fn word_pair(&self, table: Table, index: u32) -> [u64; 2];
     /// Entry `index` of a table of 32-bit values.
     fn half_word(&self, table: Table, index: u32) -> u32;
 }

@@ -25,10 +25,19 @@ pub struct Tiling {
     pub task_segments: u32,
     /// Shared memory of each warp. With 0, cells move through registers instead of bulk copies.
     pub buffer_bytes: u32,
-    padding: u32,
+    is_direct: u32,
 }
 
 impl Tiling {
+    /// For small work, whose time is all latency: a thread for each cell, and no loop. The grid
+    /// must have a warp for each task.
+    pub const DIRECT: Self = Self { is_direct: 1, ..Self::new(1, WARP_LANES, false) };
+
+    #[inline(always)]
+    pub const fn is_direct(&self) -> bool {
+        self.is_direct != 0
+    }
+
     pub const fn new(segment_cells: u32, task_segments: u32, bulk: bool) -> Self {
         // A shifted segment reads one more cell than it writes.
         let buffer_bytes = (task_segments * (segment_cells + 1) * CELL_BYTES).next_multiple_of(128);
@@ -36,7 +45,7 @@ impl Tiling {
             segment_cells: Divisor::new(segment_cells),
             task_segments,
             buffer_bytes: if bulk { buffer_bytes } else { 0 },
-            padding: 0,
+            is_direct: 0,
         }
     }
 

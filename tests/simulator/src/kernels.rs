@@ -3,7 +3,9 @@
 use bytemuck::pod_read_unaligned;
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::manifest::Entry;
-use kvferry_kernels::movement::{PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_task};
+use kvferry_kernels::movement::{
+    PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_direct, move_task,
+};
 
 use crate::lane::{PARAMETER_SPACE, Reader, Warp};
 use crate::memory::Allocations;
@@ -59,12 +61,17 @@ impl Launch {
         let mut warp =
             Warp { reader, has_bulk, segments: Default::default(), buffer, written: Vec::new() };
         let segments = runs.segment_count(&reader);
-        for first in self.warps().flat_map(|place| tiling.tasks(segments, place)) {
+        let most_tasks = if tiling.is_direct() { 1 } else { usize::MAX };
+        for first in self.warps().flat_map(|place| tiling.tasks(segments, place).take(most_tasks)) {
             warp.segments =
                 std::array::from_fn(|lane| runs.segment(&reader, segments, first, lane as u32));
             for lane in 0..WARP_LANES {
                 warp.reader.lane = lane;
-                move_task(&mut warp, tiling);
+                if tiling.is_direct() {
+                    move_direct(&mut warp)
+                } else {
+                    move_task(&mut warp, tiling)
+                }
             }
         }
         warp.written.sort_unstable_by_key(|range| range.start);

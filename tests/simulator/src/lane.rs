@@ -57,6 +57,10 @@ impl Tables for Reader<'_> {
         u64::from_le_bytes(self.entry(table, index))
     }
 
+    fn word_pair(&self, table: Table, index: u32) -> [u64; 2] {
+        bytemuck::cast(self.entry::<16>(table, index))
+    }
+
     fn half_word(&self, table: Table, index: u32) -> u32 {
         u32::from_le_bytes(self.entry(table, index))
     }
@@ -128,7 +132,7 @@ impl Lane for Warp<'_> {
         self.segments.into_iter().any(test)
     }
 
-    fn fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
+    fn start_fetch(&mut self, request: impl Fn(u32, Segment) -> Bulk) {
         // The first lane to run does it for all, as if the others had reached the barrier.
         if self.reader.lane == 0 {
             self.buffer.fill(0xEE);
@@ -138,6 +142,8 @@ impl Lane for Warp<'_> {
             }
         }
     }
+
+    fn finish_fetch(&mut self) {}
 
     fn flush(&mut self, request: Bulk) {
         let buffer = std::mem::take(&mut self.buffer);

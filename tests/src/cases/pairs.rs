@@ -86,8 +86,12 @@ pub fn every_alignment(device: &Device) {
         };
         let pieces: Vec<_> = (0..256).map(piece).collect();
         let [src, dst] = [(); 2].map(|()| Arena::new(device, Place::Device, 256 * step));
-        device.plan_copy(src.pairs(&dst, &pieces), &via(Route::Kernel)).unwrap().run().unwrap();
-        dst.assert_received(&src, &pieces, bytes);
+        // Under a cap, even small work is tiled.
+        for options in [via(Route::Kernel), via(Route::Kernel).max_sms(4)] {
+            device.plan_copy(src.pairs(&dst, &pieces), &options).unwrap().run().unwrap();
+            dst.assert_received(&src, &pieces, (bytes, options));
+            dst.reset();
+        }
     }
 }
 
