@@ -164,9 +164,7 @@ impl Arguments {
     }
 
     fn check_against(&self, machine: &Machine) -> Result<()> {
-        for &direction in self.direction.iter().filter(|&&direction| direction != Direction::H2h) {
-            machine.require_gpu(format_args!("direction {}", label(direction)))?;
-        }
+        machine.require_directions(&self.direction)?;
         for &backend in self.backend.iter().filter(|&&backend| backend != Backend::Auto) {
             machine.require_gpu(format_args!("back end {}", label(backend)))?;
             drop(machine.device.plan_copy([], &kvferry::Options::new().route(backend.route()))?);

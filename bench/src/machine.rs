@@ -2,7 +2,9 @@
 
 use anyhow::{Result, anyhow};
 use kvferry::validate::{Place, Specimen, Stopwatch};
-use kvferry::{Device, DeviceOptions, Error};
+use kvferry::{Device, DeviceBuffer, DeviceOptions, Error};
+
+use crate::workload::{Direction, label};
 
 /// Left free for tables, staging and checking.
 const HEADROOM_BYTES: u128 = 512 << 20;
@@ -46,6 +48,19 @@ impl Machine {
 
     pub fn require_gpu(&self, what: impl std::fmt::Display) -> Result<()> {
         self.no_gpu.as_ref().map_or(Ok(()), |why| Err(anyhow!("{what} needs a GPU ({why})")))
+    }
+
+    pub fn require_directions(&self, directions: &[Direction]) -> Result<()> {
+        let mut on_gpu = directions.iter().filter(|&&direction| direction != Direction::H2h);
+        on_gpu.try_for_each(|&direction| {
+            self.require_gpu(format_args!("direction {}", label(direction)))
+        })
+    }
+
+    /// A table of addresses on the device.
+    pub fn upload(&self, addresses: &[u64]) -> kvferry::Result<DeviceBuffer> {
+        let buffer = self.device.alloc(size_of_val(addresses))?;
+        self.device.write(&buffer, bytemuck::cast_slice(addresses)).map(|()| buffer)
     }
 
     pub fn describe(&self) -> String {

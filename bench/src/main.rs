@@ -3,8 +3,11 @@
 mod kv;
 mod machine;
 mod peers;
+mod permute;
+mod pitched;
 mod table;
 mod tour;
+mod transfer;
 mod workload;
 
 use std::io::{self, Write};
@@ -36,6 +39,12 @@ enum Command {
     Kv(kv::Arguments),
     /// Scattered copies beside one contiguous copy, CUB, and a library with Dynamo's C ABI.
     Peers(peers::Arguments),
+    /// Block stacks to and from universal and operational blocks.
+    Permute(permute::Arguments),
+    /// One block of a layer-major host cache: 2D against contiguous against per-layer copies.
+    Pitched(pitched::Arguments),
+    /// Offloads, loads and reshards of real models, and their cost to the host and to other kernels.
+    Transfer(transfer::Arguments),
 }
 
 fn run() -> Result<()> {
@@ -55,6 +64,9 @@ fn run() -> Result<()> {
     match cli.command {
         Some(Command::Kv(arguments)) => kv::run(&machine, &arguments),
         Some(Command::Peers(arguments)) => peers::run(&machine, &arguments),
+        Some(Command::Permute(arguments)) => permute::run(&machine, &arguments),
+        Some(Command::Pitched(arguments)) => pitched::run(&machine, &arguments),
+        Some(Command::Transfer(arguments)) => transfer::run(&machine, &arguments),
         None if has_kv_flags => kv::run(&machine, &cli.kv),
         None => tour::run(&machine),
     }

@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use kvferry::validate::Measurement;
+
 /// Each column's heading and width. A negative width aligns it to the left.
 pub struct Table(&'static [(&'static str, isize)]);
 
@@ -35,4 +37,13 @@ pub fn size(bytes: u64) -> String {
     let (unit, name) =
         units.find(|&(unit, _)| bytes != 0 && bytes.is_multiple_of(unit)).unwrap_or((1, "B"));
     format!("{} {name}", bytes / unit)
+}
+
+/// Its speed in GB/s.
+pub fn rate(measurement: &Measurement) -> String {
+    format!("{:.1}", measurement.timing.gigabytes_per_second(measurement.bytes))
+}
+
+pub fn share(ratio: f64) -> String {
+    format!("{ratio:.2}")
 }

@@ -1,22 +1,25 @@
 //! `bench` with no arguments: every operation, checked and then timed.
 
-use anyhow::Result;
-use kvferry::Route;
-use kvferry::validate::{Timing, race};
+use anyhow::{Context, Result};
+use kvferry::validate::{BlockFormat, Harness, Measurement, Scenario, StridedRows};
+use kvferry::{Options, Route, Shape};
 
 use crate::machine::{Machine, skip_if_too_large};
-use crate::table::{Table, say, size};
+use crate::table::{Table, rate, say, share, size};
 use crate::workload::{Arrangement, Direction, Workload, label};
+use crate::{permute, pitched, transfer};
 
 const WARMUP: usize = 2;
 const ROUNDS: usize = 9;
+const LLAMA_70B: Shape =
+    Shape { blocks: 32, layers: 80, kv: 2, tokens: 16, heads: 8, dim: 128, element_bytes: 2 };
+const ROWS: StridedRows = StridedRows { layers: 32_768, blocks: 2, block: 1, block_bytes: 4096 };
+const TOKENS: usize = 4096;
 
-/// What one line of the table reports.
-struct Row {
-    route: Route,
-    bytes: u64,
-    timing: Timing,
-    ceiling: Timing,
+struct Tour<'a> {
+    machine: &'a Machine,
+    harness: Harness<'a>,
+    table: Table,
 }
 
 pub fn run(machine: &Machine) -> Result<()> {
@@ -28,57 +31,106 @@ pub fn run(machine: &Machine) -> Result<()> {
         "Each result is checked byte for byte. The ceiling is one contiguous copy of the same size.",
     )?;
     let table = Table::new(&[
-        ("operation", -44),
+        ("operation", -47),
         ("on", -3),
         ("route", -13),
         ("check", -5),
         ("GB/s", 8),
         ("of ceiling", 10),
     ])?;
-    let report = |name: String, row: Result<Row>| {
-        let Some(Row { route, bytes, timing, ceiling }) = skip_if_too_large(&name, row)? else {
-            return Ok(());
-        };
-        let processor = if route == Route::Cpu { "CPU" } else { "GPU" };
-        let rate = format!("{:.1}", timing.gigabytes_per_second(bytes));
-        let share = format!("{:.2}", timing.speed_against(ceiling));
-        anyhow::Ok(table.row([
-            name,
-            processor.into(),
-            route.to_string(),
-            "ok".into(),
-            rate,
-            share,
-        ])?)
-    };
-
-    let mut copies = Vec::new();
-    for direction in Direction::ON_GPU.into_iter().filter(|_| machine.has_gpu()) {
-        copies.push(("vectorized copy", direction, 32 << 10, 8192, Route::Kernel));
-        copies.push(("vectorized copy", direction, 1152, 62_464, Route::Kernel));
-        copies.push(("batched memcpy", direction, 5 << 20, 32, Route::BatchOrLoop));
-        copies.push(("auto", direction, 5 << 20, 32, Route::Auto));
-    }
-    copies.push(("auto", Direction::H2h, 32 << 10, 4096, Route::Auto));
-    copies.push(("auto", Direction::H2h, 1152, 62_464, Route::Auto));
-    for (operation, direction, bytes, count, route) in copies {
-        let name = format!("{operation} {}, {} x {count}", label(direction), size(bytes as u64));
-        let row = copy(machine, &name, direction, Arrangement::scattered(count, bytes), route);
-        report(name, row)?;
-    }
-    Ok(())
+    let tour = Tour { machine, harness: Harness::new(&machine.stopwatch, WARMUP, ROUNDS), table };
+    tour.copies()?;
+    tour.permutes()?;
+    tour.pitched_copies()?;
+    tour.transfers()
 }
 
-fn copy(
-    machine: &Machine,
-    name: &str,
-    direction: Direction,
-    arrangement: Arrangement,
-    route: Route,
-) -> Result<Row> {
-    let workload = Workload::new(machine, direction, arrangement)?;
-    let taken = workload.verify(name, || workload.plan(route)?.run())?;
-    let plan = |index| if index == 0 { workload.plan(route) } else { workload.ceiling() };
-    let timings = race(2, WARMUP, ROUNDS, |index| machine.stopwatch.time_plan(&plan(index)?))?;
-    Ok(Row { route: taken, bytes: workload.bytes, timing: timings[0], ceiling: timings[1] })
+impl Tour<'_> {
+    /// Prints each measurement's name after `operation`.
+    fn report(&self, operation: &str, rows: Result<Vec<Measurement>>) -> Result<()> {
+        for row in
+            skip_if_too_large(operation, rows).context(operation.to_owned())?.unwrap_or_default()
+        {
+            self.table.row([
+                format!("{operation} {}", row.name),
+                if row.route == Route::Cpu { "CPU" } else { "GPU" }.into(),
+                row.route.to_string(),
+                "ok".into(),
+                rate(&row),
+                share(row.share_of_ceiling()),
+            ])?;
+        }
+        Ok(())
+    }
+
+    fn copies(&self) -> Result<()> {
+        let mut copies = Vec::new();
+        for direction in Direction::ON_GPU.into_iter().filter(|_| self.machine.has_gpu()) {
+            copies.push(("vectorized copy", direction, 32 << 10, 8192, Route::Kernel));
+            copies.push(("vectorized copy", direction, 1152, 62_464, Route::Kernel));
+            copies.push(("batched memcpy", direction, 5 << 20, 32, Route::BatchOrLoop));
+            copies.push(("auto", direction, 5 << 20, 32, Route::Auto));
+        }
+        copies.push(("auto", Direction::H2h, 32 << 10, 4096, Route::Auto));
+        copies.push(("auto", Direction::H2h, 1152, 62_464, Route::Auto));
+        for (operation, direction, bytes, count, route) in copies {
+            let name = format!("{}, {} x {count}", label(direction), size(bytes as u64));
+            let rows = Workload::new(self.machine, direction, Arrangement::scattered(count, bytes))
+                .and_then(|workload| {
+                    Ok(self
+                        .harness
+                        .measure(&workload.trial(), &[name], |_| workload.plan(route))?)
+                });
+            self.report(operation, rows)?;
+        }
+        Ok(())
+    }
+
+    fn permutes(&self) -> Result<()> {
+        use BlockFormat::{Hnd, Nhd, Universal};
+        let direction = if self.machine.has_gpu() { Direction::D2d } else { Direction::H2h };
+        for formats in [[Nhd, Universal], [Universal, Hnd], [Nhd, Hnd]] {
+            let rows = permute::prepare(self.machine, LLAMA_70B, formats, direction).and_then(
+                |permutation| Ok(vec![self.harness.permute(&permutation, &Options::new())?]),
+            );
+            self.report(&format!("permute {},", label(direction)), rows)?;
+        }
+        Ok(())
+    }
+
+    fn pitched_copies(&self) -> Result<()> {
+        let ways = if self.machine.has_gpu() {
+            [Direction::H2d, Direction::D2h]
+        } else {
+            [Direction::H2h; 2]
+        };
+        let rows =
+            pitched::measure(self.machine, &self.harness, ROWS, ways[0].places(self.machine)).map(
+                |measured| {
+                    let auto = |((mut methods, direction), verb): ((Vec<Measurement>, _), _)| {
+                        methods[0].name = format!(
+                            "{}, {verb} {} x {}",
+                            label(direction),
+                            size(ROWS.block_bytes as u64),
+                            ROWS.layers
+                        );
+                        methods.swap_remove(0)
+                    };
+                    measured.into_iter().zip(ways).zip(["pack", "unpack"]).map(auto).collect()
+                },
+            );
+        self.report("pitched", rows)
+    }
+
+    fn transfers(&self) -> Result<()> {
+        for scenario in
+            [Scenario::Offload, Scenario::Reshard].into_iter().filter(|_| self.machine.has_gpu())
+        {
+            self.report(
+                "transfer",
+                transfer::measure(self.machine, &self.harness, scenario, TOKENS, &Options::new()),
+            )?;
+        }
+        Ok(())
+    }
 }

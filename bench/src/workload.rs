@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use kvferry::validate::{Piece, Place, Specimen};
+use kvferry::validate::{Piece, Place, Specimen, Trial};
 use kvferry::{Memory, Options, Plan, Route};
 
 use crate::machine::Machine;
@@ -114,22 +114,12 @@ impl<'m> Workload<'m> {
         self.machine.device.plan_copy(self.pairs()?, &Options::new().route(route))
     }
 
-    /// One contiguous copy of as many bytes, by `cuMemcpyAsync` if there is a GPU.
-    pub fn ceiling(&self) -> kvferry::Result<Plan<'_>> {
-        let route = if self.machine.has_gpu() { Route::Loop } else { Route::Cpu };
-        let whole = Piece { src: 0, dst: 0, bytes: self.bytes as usize };
-        self.machine
-            .device
-            .plan_copy(self.src.pairs(&self.dst, &[whole])?, &Options::new().route(route))
+    pub fn trial(&self) -> Trial<'_> {
+        Trial::new(&self.src, &self.dst, self.pieces.clone())
     }
 
     /// Checks that `copy` moves every piece and touches nothing else.
     pub fn verify<T>(&self, name: &str, copy: impl FnOnce() -> kvferry::Result<T>) -> Result<T> {
-        self.dst.reset()?;
-        let outcome = copy().with_context(|| format!("{name} failed"))?;
-        self.dst
-            .check(&self.src, &self.pieces)
-            .with_context(|| format!("{name} gave a wrong result"))?;
-        Ok(outcome)
+        self.trial().verify(copy).with_context(|| format!("{name} failed"))
     }
 }

@@ -42,7 +42,15 @@ fn the_tour_without_a_gpu_says_so_and_runs_on_the_cpu() {
 
 #[test]
 fn gpu_work_without_a_gpu_is_a_one_line_error() {
-    for arguments in ["kv", "--direction d2d", "kv --direction h2h --backend vec", "peers"] {
+    for arguments in [
+        "kv",
+        "--direction d2d",
+        "kv --direction h2h --backend vec",
+        "peers",
+        "permute",
+        "pitched",
+        "transfer",
+    ] {
         let (stdout, stderr) = finish(without_gpu(arguments), 1);
         assert!(
             stdout.is_empty() && stderr.lines().count() == 1 && stderr.contains("needs a GPU"),
@@ -120,4 +128,47 @@ fn bad_flags_are_named() {
         let (_, stderr) = finish(without_gpu(arguments), 2);
         assert!(stderr.contains(complaint), "{stderr}");
     }
+}
+
+#[test]
+fn permute_checks_every_pair_of_formats() {
+    let shape = "permute --num-blocks 2 --layers 3 --iters 1 --element-bytes";
+    let (stdout, _) = finish(simulated("13000", &format!("{shape} 1 --direction d2d,d2h")), 0);
+    assert_eq!(
+        ["d2d ", "d2h "].map(|direction| stdout.matches(direction).count()),
+        [9, 9],
+        "{stdout}"
+    );
+    let (stdout, _) = finish(without_gpu(&format!("{shape} 8 --direction h2h")), 0);
+    assert_eq!(stdout.matches(" cpu ").count(), 9, "{stdout}");
+    let (_, stderr) = finish(without_gpu(&format!("{shape} 3 --direction h2h")), 1);
+    assert!(stderr.contains("the element size is 3"), "{stderr}");
+}
+
+#[test]
+fn pitched_compares_its_methods_both_ways() {
+    let arguments = "pitched --tokens-per-block 2 --warmup 0 --iters 1";
+    let (stdout, _) = finish(simulated("13000", arguments), 0);
+    assert!(
+        stdout.contains("Memory: 4 MHz, 4096 bits") && stdout.contains("d2h 4 KiB x 32"),
+        "{stdout}"
+    );
+    assert_eq!(stdout.matches(" ok ").count(), 2 * 3, "{stdout}");
+    let (_, stderr) = finish(simulated("13000", &format!("{arguments} --block 10")), 1);
+    assert!(stderr.contains("the block to copy is 10, but must be from 0 to 9"), "{stderr}");
+}
+
+#[test]
+fn transfer_checks_every_job() {
+    let (stdout, _) = finish(
+        simulated(
+            "13000",
+            "transfer --tokens 64 --iters 1 --job offload,fp8,reshard,mla,duplex,neighbours",
+        ),
+        0,
+    );
+    assert_eq!(stdout.matches(" ok ").count(), 14, "{stdout}");
+    assert!(stdout.contains("h2d plain DMA") && stdout.contains("d2h staged"), "{stdout}");
+    let (_, stderr) = finish(simulated("13000", "transfer --tokens 100"), 1);
+    assert!(stderr.contains("modulo 64, is 36"), "{stderr}");
 }

@@ -74,10 +74,13 @@ impl Device {
         self.gpu()?.context().free_bytes()
     }
 
-    /// Frees the scratch memory that no plan or graph holds, after waiting for work that uses it.
+    /// Frees the table and staging memory that no plan or graph holds, once its work is done.
     pub fn release_scratch(&self) -> Result<()> {
         driver::release_retired();
-        self.gpu.map_or(Ok(()), |gpu| gpu.shared.shelf.clear())
+        self.gpu.map_or(Ok(()), |gpu| {
+            gpu.shared.rings.clear();
+            gpu.shared.shelf.clear()
+        })
     }
 
     /// A new stream, which does not synchronise with the legacy one.

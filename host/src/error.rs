@@ -61,6 +61,18 @@ pub enum Error {
     #[non_exhaustive]
     Mismatch { what: String, found: usize, expected: usize },
 
+    /// A value is not one of those allowed.
+    #[error("{what} is {found}, but must be {expected}")]
+    #[non_exhaustive]
+    Invalid { what: String, found: String, expected: String },
+
+    /// A kernel met an id on the device that was out of range. All the other ids were moved.
+    #[error(
+        "the {side} {noun} at position {position} is {value}, but the pool has {limit}; it was skipped"
+    )]
+    #[non_exhaustive]
+    SkippedId { side: Side, noun: &'static str, position: usize, value: i64, limit: usize },
+
     /// A size or an address does not fit in 64 bits.
     #[error("{what} overflows 64 bits")]
     #[non_exhaustive]
@@ -99,6 +111,18 @@ pub enum Error {
 impl Error {
     pub(crate) fn unavailable(route: Route, reason: impl Into<String>) -> Self {
         Self::RouteUnavailable { route, reason: reason.into() }
+    }
+
+    pub(crate) fn invalid(
+        what: &str,
+        found: impl fmt::Display,
+        expected: impl fmt::Display,
+    ) -> Self {
+        Self::Invalid {
+            what: what.into(),
+            found: found.to_string(),
+            expected: expected.to_string(),
+        }
     }
 
     pub(crate) fn overflow(what: impl fmt::Display) -> Self {

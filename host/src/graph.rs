@@ -1,16 +1,19 @@
 //! Plans captured in a CUDA graph.
 
+use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use crate::driver::Executable;
+use crate::runtime::{self, Executor};
 use crate::{Device, Memory, Plan, Result, Stream};
 
 /// Plans, one after another, that replay with a single launch. It borrows their memory.
 ///
 /// To put plans in a graph of your own, call [`Plan::enqueue`] on the stream being captured.
-#[derive(Debug)]
 pub struct Graph<'a> {
     executable: Executable,
+    pub(crate) executors: Vec<Arc<dyn Executor>>,
     memory: PhantomData<Memory<'a>>,
 }
 
@@ -28,7 +31,13 @@ impl<'a> Graph<'a> {
             // SAFETY: nothing runs now, and the graph borrows the memory for its replays.
             plans.iter().try_for_each(|plan| unsafe { plan.enqueue(stream) }.map(drop))
         })?;
-        Ok(Self { executable, memory: PhantomData })
+        let executors = plans.iter().map(|plan| plan.executor.clone()).collect();
+        Ok(Self { executable, executors, memory: PhantomData })
+    }
+
+    /// [`Plan::check_ids`] for all its plans.
+    pub fn check_ids(&self) -> Result<()> {
+        runtime::check_ids(&self.executors)
     }
 
     /// Queues one replay on `stream`. [`Scope::replay`](crate::Scope::replay) is the safe way.
@@ -39,5 +48,11 @@ impl<'a> Graph<'a> {
         self.executable.context.check_owns("the stream", stream.context.ordinal)?;
         // SAFETY: the same contract.
         unsafe { self.executable.launch(stream) }
+    }
+}
+
+impl fmt::Debug for Graph<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph({} plans)", self.executors.len())
     }
 }

@@ -98,6 +98,10 @@ impl<'a> Memory<'a> {
         self.address
     }
 
+    pub(crate) fn is_writable(self) -> bool {
+        self.is_writable
+    }
+
     pub(crate) fn check_writable(self, what: impl Display) -> Result<()> {
         if self.is_writable { Ok(()) } else { Err(Error::ReadOnly { what: what.to_string() }) }
     }

@@ -4,11 +4,13 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use crate::plan::launch::{Budget, Grid, Program};
+use crate::error::check_equal;
+use crate::plan::launch::{Budget, Grid};
+use crate::plan::program::Program;
 use crate::plan::route::{Choice, Traffic};
 use crate::runtime::kernel::Kernels;
-use crate::runtime::{Executor, Nothing, Queue};
-use crate::{Device, Memory, Result, Route, Stream};
+use crate::runtime::{self, Executor, Queue, Steps};
+use crate::{Device, Error, Event, Memory, Result, Route, Stream};
 
 /// Work that has been checked and given a route. It is immutable, reusable and printable.
 ///
@@ -19,8 +21,10 @@ pub struct Plan<'a> {
     device: Device,
     choice: Choice,
     traffic: Traffic,
-    grid: Option<Grid>,
-    executor: Arc<dyn Executor>,
+    /// The last launch's grid, and the bytes of the plan's own tables.
+    launch: Option<(Grid, usize)>,
+    layers: Option<usize>,
+    pub(crate) executor: Arc<dyn Executor>,
     memory: PhantomData<Memory<'a>>,
 }
 
@@ -31,11 +35,24 @@ impl Plan<'_> {
         traffic: Traffic,
         executor: Arc<dyn Executor>,
     ) -> Self {
-        Self { device: device.clone(), choice, traffic, grid: None, executor, memory: PhantomData }
+        Self {
+            device: device.clone(),
+            choice,
+            traffic,
+            launch: None,
+            layers: None,
+            executor,
+            memory: PhantomData,
+        }
     }
 
     pub(crate) fn empty(device: &Device, choice: Choice) -> Self {
-        Self::new(device, choice, Traffic::default(), Arc::new(Nothing(choice.route)))
+        Self::new(
+            device,
+            choice,
+            Traffic::default(),
+            Arc::new(Steps { route: choice.route, layers: Vec::new() }),
+        )
     }
 
     pub(crate) fn with_kernels(
@@ -45,9 +62,23 @@ impl Plan<'_> {
         program: Program,
         budget: Budget,
     ) -> Result<Self> {
-        let grid = program.launches.last().map(|launch| launch.grid);
+        let launch =
+            program.launches.last().map(|launch| (launch.grid, size_of_val(&program.words[..])));
         let kernels = Kernels::new(device.gpu()?, program, budget)?;
-        Ok(Self { grid, ..Self::new(device, choice, traffic, Arc::new(kernels)) })
+        Ok(Self { launch, ..Self::new(device, choice, traffic, Arc::new(kernels)) })
+    }
+
+    pub(crate) fn in_layers(self, layers: Option<usize>) -> Self {
+        Self { layers, ..self }
+    }
+
+    pub(crate) fn table_bytes(&self) -> usize {
+        self.launch.map_or(0, |(_, bytes)| bytes)
+    }
+
+    /// The layers that it moves one by one, if it was planned [`by_layer`](crate::Transfer::by_layer).
+    pub fn layers(&self) -> Option<usize> {
+        self.layers
     }
 
     /// The route that it takes; never [`Route::Auto`].
@@ -60,7 +91,7 @@ impl Plan<'_> {
         self.choice.reason
     }
 
-    /// The bytes that one run moves, or 0 if only the device knows.
+    /// The bytes that one run moves if no id on the device is skipped; 0 if sizes are on the device.
     pub fn bytes(&self) -> u64 {
         self.traffic.bytes
     }
@@ -68,15 +99,23 @@ impl Plan<'_> {
     /// Does the work and waits for it. It is not ordered after work on any stream; for that, use
     /// [`Stream::scope`].
     ///
-    /// Returns the route taken, which for the copy engines is [`Route::Batch`] or [`Route::Loop`].
+    /// Returns the route taken, which for the copy engines is [`Route::Batch`],
+    /// [`Route::Pitched`] or [`Route::Loop`].
     pub fn run(&self) -> Result<Route> {
         // SAFETY: the plan borrows its memory, and this returns only when the work is done.
-        unsafe {
+        let route = unsafe {
             match self.executor.run_here() {
-                Some(route) => Ok(route),
-                None => self.device.gpu()?.run_to_end(|stream| self.enqueue(stream)),
+                Some(route) => route,
+                None => self.device.gpu()?.run_to_end(|stream| self.enqueue(stream))?,
             }
-        }
+        };
+        self.check_ids().map(|()| route)
+    }
+
+    /// Fails with [`Error::SkippedId`] if a finished run has skipped an id on the device since the
+    /// last check. [`run`](Self::run) and [`Stream::scope`] check by themselves.
+    pub fn check_ids(&self) -> Result<()> {
+        runtime::check_ids([&self.executor])
     }
 
     /// Queues the work on `stream`, which may be under capture, and returns the route taken.
@@ -87,6 +126,29 @@ impl Plan<'_> {
     /// The plan's memory stays valid, and is not used in a conflicting way, until the work is
     /// done. Under capture, that goes for every replay.
     pub unsafe fn enqueue(&self, stream: &Stream) -> Result<Route> {
+        // SAFETY: the same contract.
+        unsafe { self.submit(stream, &[]) }
+    }
+
+    /// As [`enqueue`](Self::enqueue), and records each of `events` when its layer has arrived.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub unsafe fn enqueue_layers(&self, stream: &Stream, events: &[Event]) -> Result<Route> {
+        let layers = self
+            .layers
+            .ok_or_else(|| Error::invalid("the plan", "in one piece", "planned by_layer"))?;
+        check_equal("the number of events", events.len(), layers)?;
+        events
+            .iter()
+            .try_for_each(|event| stream.context.check_owns("an event", event.context.ordinal))?;
+        // SAFETY: the same contract.
+        unsafe { self.submit(stream, events) }
+    }
+
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    unsafe fn submit(&self, stream: &Stream, layer_events: &[Event]) -> Result<Route> {
         if let Ok(gpu) = self.device.gpu() {
             gpu.context().check_owns("the stream", stream.context.ordinal)?;
         }
@@ -96,7 +158,7 @@ impl Plan<'_> {
                 stream.keep_in_graph(self.executor.clone())?;
             }
             // SAFETY: the same contract.
-            unsafe { self.executor.clone().enqueue(&Queue { stream, is_capturing }) }
+            unsafe { self.executor.clone().enqueue(&Queue { stream, is_capturing, layer_events }) }
         })
     }
 }
@@ -109,12 +171,12 @@ impl fmt::Display for Plan<'_> {
         }
         let noun = if runs == 1 { "run" } else { "runs" };
         write!(f, "{runs} {noun} from {src} to {dst} memory: {}", self.route())?;
-        if let Some(Grid { blocks, threads, .. }) = self.grid {
-            write!(
-                f,
-                " ({}, {blocks} x {threads} threads)",
-                self.device.kernel_build().unwrap_or_default()
-            )?;
+        if let Some((Grid { blocks, threads, .. }, table_bytes)) = self.launch {
+            let build = self.device.kernel_build().unwrap_or_default();
+            write!(f, " ({build}, {blocks} x {threads} threads, {table_bytes} bytes of tables)")?;
+        }
+        if let Some(layers) = self.layers {
+            write!(f, " in {layers} layers")?;
         }
         write!(f, ", because {}", self.reason())
     }

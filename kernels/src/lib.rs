@@ -13,6 +13,7 @@ pub mod cuda;
 pub mod divisor;
 pub mod manifest;
 pub mod movement;
+pub mod neighbour;
 
 /// Threads in a warp.
 pub const WARP_LANES: u32 = 32;

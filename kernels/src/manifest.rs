@@ -1,6 +1,6 @@
 //! Every PTX module and entry point, as the host launches them and the build audits them.
 
-use crate::movement;
+use crate::{movement, neighbour};
 
 /// A kernel entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Module {
 }
 
 /// The modules that the host embeds.
-pub const MODULES: &[Module] = &[movement::MODULE];
+pub const MODULES: &[Module] = &[movement::MODULE, neighbour::MODULE];
 
 /// Built but never shipped: it shows whether the compiler duplicates barriers.
 pub const CANARY: Module = Module {

@@ -1,9 +1,10 @@
 //! What works with no driver at all.
 
-use kvferry::validate::{Piece, Place, Specimen, compare, fill};
-use kvferry::{Device, Error, Memory, Options, Route};
+use kvferry::validate::{BlockFormat, Permutation, Piece, Place, Specimen, compare, fill};
+use kvferry::{Device, Error, Memory, Options, Pool, Route};
 use kvferry_tests::cases;
 use kvferry_tests::support::assert_refused;
+use kvferry_tests::support::pools::SMALL;
 
 #[test]
 fn random_pairs_between_ordinary_allocations() {
@@ -13,6 +14,34 @@ fn random_pairs_between_ordinary_allocations() {
 #[test]
 fn bad_pairs_are_refused() {
     cases::bad_pairs::on_the_host(&Device::cpu());
+}
+
+#[test]
+fn random_transfers_and_pitched_copies() {
+    cases::random_transfers::on_the_host(&Device::cpu());
+    cases::pitched::random_rows(&Device::cpu());
+}
+
+#[test]
+fn bad_transfers_and_rows_are_refused() {
+    cases::bad_transfers::on_the_host(&Device::cpu());
+    cases::pitched::bad_rows(&Device::cpu());
+}
+
+#[test]
+fn the_permute_oracle_rejects_the_wrong_format() {
+    let (device, formats) = (Device::cpu(), [BlockFormat::Nhd, BlockFormat::Hnd]);
+    let permutation = Permutation::new(&device, SMALL, formats, [Place::Pageable; 2]).unwrap();
+    let [src, dst] = permutation.sides();
+    let run_as = |format: BlockFormat| {
+        let parts =
+            dst.part_starts().iter().map(|&start| dst.specimen().memory().slice(start..).unwrap());
+        kvferry::permute(&src.pool()?, &Pool::new(&device, format.layout(SMALL)?, parts)?)
+            .plan(&Options::new())?
+            .run()
+    };
+    assert_eq!(permutation.trial().verify(|| run_as(BlockFormat::Hnd)), Ok(Route::Cpu));
+    assert_refused(permutation.trial().verify(|| run_as(BlockFormat::Nhd)), "but should be");
 }
 
 #[test]

@@ -107,9 +107,7 @@ fn measure(
     let workload = Workload::new(machine, direction, arrangement)?;
     let (sources, destinations): (Vec<_>, Vec<_>) = workload.pairs()?.into_iter().unzip();
     let upload = |column: &[Memory]| {
-        let addresses: Vec<_> = column.iter().map(|memory| memory.as_ptr() as u64).collect();
-        let buffer = device.alloc(size_of_val(&addresses[..]))?;
-        device.write(&buffer, bytemuck::cast_slice(&addresses)).map(|()| buffer)
+        machine.upload(&column.iter().map(|memory| memory.as_ptr() as u64).collect::<Vec<_>>())
     };
     let (pieces, piece_bytes) = (sources.len(), arrangement.piece_bytes as usize);
     let tables = DeviceTables {
@@ -124,7 +122,7 @@ fn measure(
     let kernel = unsafe {
         device.plan_copy_device_tables(src, dst, Sizes::Same(piece_bytes), pieces, &Options::new())
     }?;
-    let ceiling = workload.ceiling()?;
+    let ceiling = workload.trial().ceiling()?;
 
     type Contestant<'a> = Box<dyn Fn() -> kvferry::Result<Duration> + 'a>;
     let mut contestants: Vec<(&str, Contestant)> = vec![

@@ -8,6 +8,7 @@ use kvferry_kernels::movement::Run;
 use super::Stream;
 use super::api::{self, Handle};
 use crate::Result;
+use crate::plan::runs::Rows;
 
 /// The signature of CUDA 12.8. Version 13 dropped an argument, but still serves this one.
 type BatchCopy = unsafe extern "C" fn(
@@ -36,15 +37,6 @@ fn batch_copy() -> Option<BatchCopy> {
 
 pub fn has_batch_copy() -> bool {
     batch_copy().is_some()
-}
-
-/// Equally spaced rows. Arrays hold the source, then the destination.
-#[derive(Clone, Copy, Debug)]
-pub struct Rectangle {
-    pub first_row: Run,
-    pub rows: u64,
-    pub pitches: [u64; 2],
-    pub on_device: [bool; 2],
 }
 
 /// Half of a `CUDA_MEMCPY2D`.
@@ -81,20 +73,21 @@ impl Stream {
         })
     }
 
-    pub(crate) unsafe fn copy_rectangle(&self, rectangle: Rectangle) -> Result<()> {
+    /// `on_device` is for the source, then the destination.
+    pub(crate) unsafe fn copy_rows(&self, rows: Rows, on_device: [bool; 2]) -> Result<()> {
         #[repr(C)]
         struct Copy2D([RectangleEnd; 2], u64, u64);
 
-        let Rectangle { first_row, rows, pitches, on_device } = rectangle;
+        let Rows { first, count, pitches } = rows;
         let end = |side: usize, address| RectangleEnd {
             origin: [0; 2],
             memory_type: if on_device[side] { 2 } else { 1 },
             host: address,
             device: address,
             array: 0,
-            pitch: pitches[side],
+            pitch: pitches[side] as u64,
         };
-        let copy = Copy2D([end(0, first_row.src), end(1, first_row.dst)], first_row.bytes, rows);
+        let copy = Copy2D([end(0, first.src), end(1, first.dst)], first.bytes, count);
         // SAFETY: the struct has the driver's layout, and the caller vouches for the ranges.
         self.context.with(|| unsafe { api::cuMemcpy2DAsync_v2((&raw const copy).cast(), self.raw) })
     }

@@ -15,7 +15,7 @@ mod module;
 mod stream;
 
 pub use context::Context;
-pub use copy::{Rectangle, has_batch_copy};
+pub use copy::has_batch_copy;
 pub use event::Event;
 pub use graph::{Executable, release_retired};
 pub use info::DeviceInfo;

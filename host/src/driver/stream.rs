@@ -73,6 +73,18 @@ impl Stream {
         self.wait(through)
     }
 
+    /// Lets `work` queue on `other` as if that were this stream, which waits for it even if it fails.
+    pub(crate) fn fork(
+        &self,
+        other: &Self,
+        through: &Event,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        other.follow(self, through)?;
+        let queued = work();
+        queued.and(self.follow(other, through).inspect_err(|_| drop(other.synchronize())))
+    }
+
     pub(crate) fn is_legacy(&self) -> bool {
         self.raw <= LEGACY
     }

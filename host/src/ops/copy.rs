@@ -10,7 +10,7 @@ use crate::plan::route::{self, Choice, Traffic};
 use crate::plan::{pair_kernel, pairs};
 use crate::runtime::cpu::CpuCopy;
 use crate::runtime::engine::Engine;
-use crate::runtime::regions::Survey;
+use crate::runtime::regions::{Residence, Survey};
 use crate::{Device, Error, Memory, Options, Plan, Result, Route};
 
 /// The sizes of a list of copies, in bytes.
@@ -86,8 +86,9 @@ impl Device {
         count: usize,
         options: &Options,
     ) -> Result<Plan<'static>> {
-        let choice = route::choose_for_device_tables(options)?;
         let budget = Budget::new(self.gpu()?.hardware(), options.max_sms, false);
+        let choice =
+            route::choose_for_device_tables(options, &Traffic::default(), self.hardware())?;
         if count == 0 || matches!(sizes, Sizes::Same(0)) {
             return Ok(Plan::empty(self, choice));
         }
@@ -180,8 +181,15 @@ impl Device {
             let program = pair_kernel::listed(&survey.as_kernels_see(runs), budget)?;
             return Plan::with_kernels(self, choice, traffic, program, budget);
         }
-        let engine =
-            Engine { gpu, route: choice.route, traffic, runs: Box::new(runs), seams: survey.seams };
+        let seams = Arc::new(survey.seams);
+        let sides = traffic.places.map(|places| Residence { places, seams: seams.clone() });
+        let engine = Engine {
+            gpu,
+            route: choice.route,
+            is_one_run: runs.len() == 1,
+            runs: Box::new(runs),
+            sides,
+        };
         Ok(Plan::new(self, choice, traffic, Arc::new(engine)))
     }
 }

@@ -2,9 +2,8 @@
 
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::divisor::Divisor;
-use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
-    CELL_BYTES, Entries, INLINE_WORDS, MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Run, Tiling,
+    CELL_BYTES, MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Run, Tiling,
 };
 
 use crate::Result;
@@ -40,37 +39,6 @@ pub struct Grid {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
-}
-
-/// One launch, but for its second parameter: the plan's tables or their address.
-#[derive(Clone, Debug)]
-pub struct Launch {
-    pub entry: Entry,
-    pub params: Vec<u8>,
-    pub grid: Grid,
-}
-
-/// Launches, and the tables that they share.
-#[derive(Clone, Debug, Default)]
-pub struct Program {
-    pub launches: Vec<Launch>,
-    pub words: Vec<u64>,
-    /// Whether each word is read so seldom that one run is faster without an upload.
-    pub reads_words_once: bool,
-    /// Device words, after `words`, that the launches write.
-    pub scratch_words: usize,
-}
-
-impl Program {
-    pub fn passes_words_inline(&self) -> bool {
-        (1..=INLINE_WORDS).contains(&self.words.len()) && self.scratch_words == 0
-    }
-
-    /// Adds a launch. The tables must be complete.
-    pub fn launch(&mut self, entries: Entries, params: &impl bytemuck::Pod, grid: Grid) {
-        let entry = if self.passes_words_inline() { entries.inline } else { entries.indirect };
-        self.launches.push(Launch { entry, params: bytemuck::bytes_of(params).to_vec(), grid });
-    }
 }
 
 /// The part of a GPU that a launch may use.

@@ -5,6 +5,9 @@ use std::fmt;
 use crate::Result;
 use crate::error::check_range;
 
+const DEFAULT_STAGING_BYTES: usize = 64 << 20;
+const MIN_STAGING_BYTES: usize = 1024;
+
 /// How bytes are moved. A route that is asked for by name is taken or refused, never replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -15,7 +18,8 @@ pub enum Route {
     Auto,
     /// The vectorized copy kernel. It cannot reach pageable memory.
     Kernel,
-    /// The copy engines, in as few calls as possible: adjacent pieces are merged.
+    /// The copy engines, in as few calls as possible: adjacent pieces are merged, and equally
+    /// spaced ones become 2D copies.
     CopyEngine,
     /// `cuMemcpyBatchAsync`, or an error: it needs a CUDA 12.8 driver, and works neither on the
     /// legacy stream nor under capture.
@@ -24,6 +28,11 @@ pub enum Route {
     BatchOrLoop,
     /// One `cuMemcpyAsync` for each piece.
     Loop,
+    /// `cuMemcpy2DAsync`, or an error: the pieces must be rows at a pitch below 2^31.
+    Pitched,
+    /// Long DMAs through a device buffer, with a kernel that gathers into it or scatters from it.
+    /// For pools and pitched copies between the host and the device.
+    Staged,
     /// CPU threads, for host memory only.
     Cpu,
 }
@@ -37,6 +46,8 @@ impl fmt::Display for Route {
             Self::Batch => "batch",
             Self::BatchOrLoop => "batch_or_loop",
             Self::Loop => "loop",
+            Self::Pitched => "pitched",
+            Self::Staged => "staged",
             Self::Cpu => "cpu",
         })
     }
@@ -48,6 +59,7 @@ impl fmt::Display for Route {
 pub struct Options {
     pub(crate) route: Route,
     pub(crate) max_sms: Option<u32>,
+    staging_bytes: Option<usize>,
 }
 
 impl Options {
@@ -69,7 +81,20 @@ impl Options {
         self
     }
 
+    /// Caps the staged route's device memory, which a GPU's plans share: two buffers for each
+    /// direction, each a quarter of this. The default is 64 MiB, and the least 1 KiB.
+    pub fn staging_bytes(mut self, bytes: usize) -> Self {
+        self.staging_bytes = Some(bytes);
+        self
+    }
+
+    pub(crate) fn staging_buffer_bytes(&self) -> u64 {
+        (self.staging_bytes.unwrap_or(DEFAULT_STAGING_BYTES) / 4 / 256 * 256) as u64
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
+        let staging_bytes = self.staging_bytes.unwrap_or(DEFAULT_STAGING_BYTES);
+        check_range("staging_bytes", staging_bytes, MIN_STAGING_BYTES, isize::MAX as usize)?;
         check_range("max_sms", self.max_sms.unwrap_or(1), 1, u32::MAX)
     }
 }

@@ -2,8 +2,13 @@
 
 use kvferry_kernels::movement::Run;
 
+use super::nest::Nest;
 use super::runs::{hull, intersect};
-use crate::Side;
+use crate::error::check_range;
+use crate::{Error, Result, Side};
+
+/// Listing more would take too much time and memory.
+const MAX_LISTED_RUNS: u64 = 1 << 22;
 
 /// Run `writer`'s destination meets one side of run `other`.
 #[derive(Debug, PartialEq, Eq)]
@@ -33,6 +38,24 @@ pub fn find(runs: &[Run]) -> Option<Collision> {
         let nearest = &written[written.partition_point(|&(start, _)| start < read.end) - 1];
         let collision = Collision { writer: nearest.1, other, other_side: Side::Source };
         intersect(&read, &range(nearest)).then_some(collision)
+    })
+}
+
+/// Lists every run, for work whose shape alone does not prove it free of overlap.
+pub fn check_nests(nests: &[Nest]) -> Result<()> {
+    let what = "the number of runs to check for overlap, where strides interleave or the sides share memory,";
+    check_range(what, nests.iter().map(Nest::runs).sum(), 0, MAX_LISTED_RUNS)?;
+    let runs: Vec<_> =
+        nests.iter().flat_map(|nest| (0..nest.runs()).map(|number| nest.run(number))).collect();
+    let name = |side: Side, index: usize| {
+        let Run { src, dst, bytes } = runs[index];
+        format!("the {side}'s run of {bytes} bytes at {:#x}", [src, dst][side as usize])
+    };
+    find(&runs).map_or(Ok(()), |Collision { writer, other, other_side }| {
+        Err(Error::Overlap {
+            first: name(Side::Destination, writer),
+            second: name(other_side, other),
+        })
     })
 }
 

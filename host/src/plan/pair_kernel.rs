@@ -5,8 +5,9 @@ use kvferry_kernels::movement::{
     MAX_THREADS, PAIRS, Pairs, RAGGED, Ragged, Run, SCAN, Scan, Table,
 };
 
-use super::launch::{Budget, Cut, Grid, Launch, Program, check_segments};
+use super::launch::{Budget, Cut, Grid, check_segments};
 use super::pairs::common_size;
+use super::program::{Launch, Program};
 use crate::Result;
 
 /// Longer runs have so many tasks that reading their addresses across the link holds them up.

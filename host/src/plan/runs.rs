@@ -4,12 +4,41 @@ use std::ops::Range;
 
 use kvferry_kernels::movement::Run;
 
+/// Equally spaced runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    pub first: Run,
+    pub count: u64,
+    /// Of the source, then the destination.
+    pub pitches: [i64; 2],
+}
+
+impl Rows {
+    /// All but the first `rows`.
+    pub fn skip(self, rows: u64) -> Self {
+        let advance =
+            |start: u64, pitch: i64| start.wrapping_add_signed(pitch.wrapping_mul(rows as i64));
+        let (src, dst) =
+            (advance(self.first.src, self.pitches[0]), advance(self.first.dst, self.pitches[1]));
+        Self { first: Run { src, dst, ..self.first }, count: self.count - rows, ..self }
+    }
+
+    pub fn runs(self) -> impl Iterator<Item = Run> {
+        (0..self.count).map(move |row| self.skip(row).first)
+    }
+}
+
 /// Runs in a fixed order, so that a range of their bytes names a part of the work.
 pub trait RunSequence: Send + Sync {
     fn bytes(&self) -> u64;
 
     /// Visits the runs that hold `bytes`, cut to that range. None is empty.
     fn visit(&self, bytes: Range<u64>, visitor: &mut dyn FnMut(Run));
+
+    /// The same, with equally spaced runs together where that is known.
+    fn visit_rows(&self, bytes: Range<u64>, visitor: &mut dyn FnMut(Rows)) {
+        self.visit(bytes, &mut |first| visitor(Rows { first, count: 1, pitches: [0; 2] }));
+    }
 
     /// Address ranges that cover all sources, and all destinations.
     fn spans(&self) -> [Range<u64>; 2];

@@ -1,16 +1,14 @@
-//! The copy-engine routes: a batch, or a loop of single copies.
+//! The copy-engine routes: a batch, 2D copies, or a loop of single copies.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry_kernels::movement::Run;
 
 use super::gpu::Gpu;
-use super::regions::Seams;
+use super::regions::{self, Residence};
 use super::{Executor, Queue};
 use crate::plan::place::Places;
-use crate::plan::route::Traffic;
-use crate::plan::runs::RunSequence;
+use crate::plan::runs::{Rows, RunSequence};
 use crate::{Error, Result, Route, Stream};
 
 /// Copies in one driver call. The engine starts on a group while the next is being prepared.
@@ -18,10 +16,11 @@ const GROUP: usize = 1024;
 
 pub struct Engine {
     pub gpu: Gpu,
+    /// `Pitched` if the planner has chosen 2D copies.
     pub route: Route,
-    pub traffic: Traffic,
     pub runs: Box<dyn RunSequence>,
-    pub seams: Seams,
+    pub is_one_run: bool,
+    pub sides: [Residence; 2],
 }
 
 impl Engine {
@@ -37,18 +36,24 @@ impl Engine {
         }
     }
 
-    fn uses_batch(&self, queue: &Queue) -> Result<bool> {
+    /// The driver call to use on this queue.
+    fn call(&self, queue: &Queue) -> Result<Route> {
         match (self.route, self.batch_obstacle(queue)) {
             (Route::Batch, Some(obstacle)) => Err(Error::unavailable(Route::Batch, obstacle)),
-            (Route::Loop, _) | (_, Some(_)) => Ok(false),
-            (Route::CopyEngine, None) => Ok(self.traffic.runs > 1),
-            _ => Ok(true),
+            (Route::Pitched, _) => Ok(Route::Pitched),
+            (Route::Loop, _) | (_, Some(_)) => Ok(Route::Loop),
+            (Route::CopyEngine, None) if self.is_one_run => Ok(Route::Loop),
+            _ => Ok(Route::Batch),
         }
+    }
+
+    fn split(&self, run: Run, visitor: impl FnMut(Run)) {
+        regions::split(run, self.sides.each_ref().map(|side| &*side.seams), visitor);
     }
 
     /// # Safety
     /// As for [`Executor::enqueue`].
-    unsafe fn submit(&self, stream: &Stream, bytes: Range<u64>, batch: bool) -> Result<()> {
+    unsafe fn submit_runs(&self, stream: &Stream, batch: bool) -> Result<()> {
         let (mut group, mut result) = (Vec::new(), Ok(()));
         // SAFETY: the runs are checked and not empty, and the caller vouches for their memory.
         let send = |group: &[Run]| unsafe {
@@ -57,8 +62,8 @@ impl Engine {
                 false => group.iter().try_for_each(|&run| stream.copy(run)),
             }
         };
-        self.runs.visit(bytes, &mut |run| {
-            self.seams.split(run, |piece| group.push(piece));
+        self.runs.visit(0..self.runs.bytes(), &mut |run| {
+            self.split(run, |piece| group.push(piece));
             if !batch || group.len() >= GROUP {
                 result = result.clone().and_then(|()| send(&group));
                 group.clear();
@@ -66,26 +71,66 @@ impl Engine {
         });
         result.and_then(|()| if group.is_empty() { Ok(()) } else { send(&group) })
     }
+
+    /// Cuts `rows` wherever an allocation ends.
+    ///
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    unsafe fn submit_rows(&self, stream: &Stream, mut rows: Rows) -> Result<()> {
+        let on_device = self.sides.each_ref().map(|side| side.places.has(Places::DEVICE));
+        while rows.count != 0 {
+            let fitting = |side: usize, start: u64| {
+                let spare = self.sides[side].seams.room(start).checked_sub(rows.first.bytes);
+                spare.map_or(0, |spare| spare / rows.pitches[side].max(1) as u64 + 1)
+            };
+            let count = rows.count.min(fitting(0, rows.first.src)).min(fitting(1, rows.first.dst));
+            let mut result = Ok(());
+            // SAFETY: the rows are checked, and the caller vouches for their memory.
+            unsafe {
+                match count {
+                    0 | 1 => self.split(rows.first, |run| {
+                        result = result.clone().and_then(|()| stream.copy(run))
+                    }),
+                    _ => result = stream.copy_rows(Rows { count, ..rows }, on_device),
+                }
+            }
+            result?;
+            rows = rows.skip(count.max(1));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    pub unsafe fn submit(&self, queue: &Queue) -> Result<Route> {
+        let call = self.call(queue)?;
+        // The driver reads a pageable source during the call, ahead of the stream's earlier work.
+        if self.sides[0].places.has(Places::PAGEABLE) && !queue.is_capturing {
+            queue.stream.synchronize()?;
+        }
+        if call == Route::Pitched {
+            let mut result = Ok(());
+            self.runs.visit_rows(0..self.runs.bytes(), &mut |rows| {
+                // SAFETY: the same contract.
+                result =
+                    result.clone().and_then(|()| unsafe { self.submit_rows(queue.stream, rows) });
+            });
+            result?;
+        } else if call == Route::Batch && queue.stream.is_legacy() {
+            let (detour, event) = &*self.gpu.shared.detour.lock();
+            // SAFETY: the same contract.
+            queue.stream.fork(detour, event, || unsafe { self.submit_runs(detour, true) })?;
+        } else {
+            // SAFETY: the same contract.
+            unsafe { self.submit_runs(queue.stream, call == Route::Batch) }?;
+        }
+        Ok(call)
+    }
 }
 
 impl Executor for Engine {
     unsafe fn enqueue(self: Arc<Self>, queue: &Queue) -> Result<Route> {
-        let (batch, bytes) = (self.uses_batch(queue)?, 0..self.traffic.bytes);
-        // The driver reads a pageable source during the call, ahead of the stream's earlier work.
-        if self.traffic.places[0].has(Places::PAGEABLE) && !queue.is_capturing {
-            queue.stream.synchronize()?;
-        }
-        if batch && queue.stream.is_legacy() {
-            let (detour, event) = &*self.gpu.shared.detour.lock();
-            detour.follow(queue.stream, event)?;
-            // SAFETY: the same contract; the caller's stream waits for the detour either way.
-            let submitted = unsafe { self.submit(detour, bytes, batch) };
-            queue.stream.follow(detour, event).inspect_err(|_| drop(detour.synchronize()))?;
-            submitted?;
-        } else {
-            // SAFETY: the same contract.
-            unsafe { self.submit(queue.stream, bytes, batch) }?;
-        }
-        Ok(if batch { Route::Batch } else { Route::Loop })
+        // SAFETY: the same contract.
+        unsafe { self.submit(queue) }
     }
 }

@@ -2,27 +2,36 @@
 
 use parking_lot::Mutex;
 
-use kvferry_kernels::manifest::Entry;
-use kvferry_kernels::movement::{self, MAX_SHARED_BYTES};
+use kvferry_kernels::manifest::{Entry, MODULES};
+use kvferry_kernels::movement::MAX_SHARED_BYTES;
 
+use super::ring::Rings;
 use super::shelf::Shelf;
 use crate::driver::{Context, Function, Module};
 use crate::plan::launch::Hardware;
 use crate::{DeviceInfo, Event, Result, Stream};
 
-const PORTABLE_PTX: &str = include_str!("../../ptx/movement.sm_80.ptx");
-const HOPPER_PTX: &str = include_str!("../../ptx/movement.sm_90a.ptx");
+/// The PTX of a module, and the shared memory that its kernels may ask for.
+fn build(module: &str, hopper: bool) -> (&'static str, u32) {
+    match (module, hopper) {
+        ("movement", false) => (include_str!("../../ptx/movement.sm_80.ptx"), 0),
+        ("movement", true) => (include_str!("../../ptx/movement.sm_90a.ptx"), MAX_SHARED_BYTES),
+        ("neighbour", _) => (include_str!("../../ptx/neighbour.sm_80.ptx"), 0),
+        _ => unreachable!("{module} is not embedded"),
+    }
+}
 
 /// Lives until the process ends, because a caller's captured graph may too.
 pub struct Shared {
     pub context: Context,
     pub info: DeviceInfo,
     pub shelf: Shelf,
+    pub rings: Rings,
     /// Carries batches for the legacy stream, on which the driver refuses them.
     pub detour: Mutex<(Stream, Event)>,
     idle_streams: Mutex<Vec<Stream>>,
-    /// The portable build, then Hopper's; each is loaded on first use.
-    modules: [Mutex<Option<Module>>; 2],
+    /// For each module the portable build, then Hopper's; each is loaded on first use.
+    modules: [[Mutex<Option<Module>>; 2]; MODULES.len()],
 }
 
 /// A GPU, and the build of the kernels to use on it.
@@ -44,6 +53,7 @@ impl Gpu {
                     context,
                     info,
                     shelf: Shelf::new(context),
+                    rings: Rings::default(),
                     detour: Mutex::new((Stream::new(context)?, Event::new(context)?)),
                     idle_streams: Mutex::default(),
                     modules: Default::default(),
@@ -67,15 +77,18 @@ impl Gpu {
     }
 
     pub fn function(self, entry: Entry) -> Result<Function> {
-        let mut slot = self.shared.modules[usize::from(self.uses_hopper_build)].lock();
+        let index = MODULES
+            .iter()
+            .position(|module| module.entries.iter().any(|other| other.name == entry.name));
+        let index = index.expect("the manifest lists the entry");
+        let (manifest, hopper) =
+            (MODULES[index], self.uses_hopper_build && MODULES[index].has_hopper_build);
+        let mut slot = self.shared.modules[index][usize::from(hopper)].lock();
         let module = match &mut *slot {
             Some(module) => module,
             empty => {
-                let (ptx, shared_bytes) = match self.uses_hopper_build {
-                    true => (HOPPER_PTX, MAX_SHARED_BYTES),
-                    false => (PORTABLE_PTX, 0),
-                };
-                let entries = movement::MODULE.entries.iter().map(|entry| entry.name);
+                let (ptx, shared_bytes) = build(manifest.name, hopper);
+                let entries = manifest.entries.iter().map(|entry| entry.name);
                 empty.insert(Module::load(self.context(), ptx, entries, shared_bytes)?)
             }
         };

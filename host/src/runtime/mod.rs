@@ -5,16 +5,30 @@ pub mod engine;
 pub mod gpu;
 pub mod kernel;
 pub mod regions;
+mod ring;
 mod shelf;
+pub mod staged;
+mod tables;
 
 use std::sync::Arc;
 
-use crate::{Result, Route, Stream};
+use self::tables::Tables;
+use crate::{Event, Result, Route, Stream};
 
 /// Where work is being queued.
+#[derive(Clone, Copy)]
 pub struct Queue<'a> {
     pub stream: &'a Stream,
     pub is_capturing: bool,
+    /// One for each layer, or none.
+    pub layer_events: &'a [Event],
+}
+
+impl Queue<'_> {
+    /// Says that `layer` is complete once what is now on `stream` is.
+    pub fn end_layer(&self, layer: usize, stream: &Stream) -> Result<()> {
+        self.layer_events.get(layer).map_or(Ok(()), |event| stream.record(event))
+    }
 }
 
 /// A route, bound to some work. A captured graph keeps it alive.
@@ -32,17 +46,41 @@ pub trait Executor: Send + Sync {
     unsafe fn run_here(&self) -> Option<Route> {
         None
     }
+
+    /// Its tables, if its kernels check ids and report there.
+    fn reporting_tables(&self) -> Option<&Tables> {
+        None
+    }
 }
 
-/// Empty work.
-pub struct Nothing(pub Route);
+/// Takes the report of each of `executors`, and fails with the first bad id.
+pub fn check_ids<'a>(executors: impl IntoIterator<Item = &'a Arc<dyn Executor>>) -> Result<()> {
+    let reports = executors.into_iter().filter_map(|executor| executor.reporting_tables());
+    let checked: Vec<_> = reports.map(Tables::check_ids).collect();
+    checked.into_iter().collect()
+}
 
-impl Executor for Nothing {
-    unsafe fn enqueue(self: Arc<Self>, _: &Queue) -> Result<Route> {
-        Ok(self.0)
+/// Steps on one route, layer after layer. With no steps, it is empty work.
+pub struct Steps {
+    pub route: Route,
+    pub layers: Vec<Vec<Arc<dyn Executor>>>,
+}
+
+impl Executor for Steps {
+    unsafe fn enqueue(self: Arc<Self>, queue: &Queue) -> Result<Route> {
+        let mut first_taken = None;
+        for (layer, steps) in self.layers.iter().enumerate() {
+            for step in steps {
+                // SAFETY: the same contract.
+                first_taken.get_or_insert(unsafe { step.clone().enqueue(queue) }?);
+            }
+            queue.end_layer(layer, queue.stream)?;
+        }
+        Ok(first_taken.unwrap_or(self.route))
     }
 
     unsafe fn run_here(&self) -> Option<Route> {
-        Some(self.0)
+        // SAFETY: the same contract. The steps share a route, so all run here or none does.
+        self.layers.iter().flatten().try_fold(self.route, |_, step| unsafe { step.run_here() })
     }
 }

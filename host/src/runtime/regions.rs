@@ -1,33 +1,97 @@
 //! Finds out where the memory of some work lies, asking the driver once for each allocation.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use kvferry_kernels::movement::Run;
 
 use crate::driver::{Context, Region};
 use crate::error::{check_equal, check_range};
+use crate::plan::nest::Base;
 use crate::plan::place::Places;
-use crate::{Error, Result, Route};
+use crate::{Device, Error, Memory, Result, Route};
 
 /// Addresses at which one allocation or registration gives way to the next. No DMA may cross one.
 #[derive(Clone, Debug, Default)]
 pub struct Seams(BTreeSet<u64>);
 
 impl Seams {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// The bytes from `start` to the next seam.
+    pub fn room(&self, start: u64) -> u64 {
+        self.0.range(start + 1..).next().unwrap_or(&u64::MAX) - start
+    }
+}
+
+/// Visits the pieces of `run` that lie between the seams of its source and of its destination.
+pub fn split(mut run: Run, [src, dst]: [&Seams; 2], mut visitor: impl FnMut(Run)) {
+    while run.bytes != 0 {
+        let bytes = run.bytes.min(src.room(run.src)).min(dst.room(run.dst));
+        visitor(Run { bytes, ..run });
+        run = Run { src: run.src + bytes, dst: run.dst + bytes, bytes: run.bytes - bytes };
+    }
+}
+
+/// Where one side of some work lies.
+#[derive(Clone, Debug, Default)]
+pub struct Residence {
+    pub places: Places,
+    pub seams: Arc<Seams>,
+}
+
+impl Residence {
+    pub fn on_device() -> Self {
+        Self { places: Places::DEVICE, ..Self::default() }
     }
 
-    /// Visits the pieces of `run` that lie between seams.
-    pub fn split(&self, mut run: Run, mut visitor: impl FnMut(Run)) {
-        while run.bytes != 0 {
-            let to_seam =
-                |start: u64| self.0.range(start + 1..).next().map_or(u64::MAX, |seam| seam - start);
-            let bytes = run.bytes.min(to_seam(run.src)).min(to_seam(run.dst));
-            visitor(Run { bytes, ..run });
-            run = Run { src: run.src + bytes, dst: run.dst + bytes, bytes: run.bytes - bytes };
+    /// Checks the first `bytes` of each of `parts`, which `name` names by number.
+    pub fn survey(
+        device: &Device,
+        parts: &[Memory],
+        bytes: usize,
+        name: impl Fn(usize) -> String,
+    ) -> Result<(Self, Vec<Base>)> {
+        let (mut survey, mut places) = (device.survey(), Places::default());
+        let mut bases = Vec::with_capacity(parts.len());
+        for (index, part) in parts.iter().enumerate() {
+            let (what, address) = (fmt::from_fn(|f| f.write_str(&name(index))), part.address());
+            check_range(
+                format_args!("the length of {what}"),
+                part.len(),
+                bytes,
+                isize::MAX as usize,
+            )?;
+            part.check_reachable(&what, device)?;
+            if bytes != 0 {
+                check_addresses(&what, address, bytes as u64)?;
+                let place = survey.add(&what, address, bytes as u64)?;
+                if index != 0 && (place == Places::DEVICE) != (places == Places::DEVICE) {
+                    let [found, expected] = [place, places].map(|place| format!("{place} memory"));
+                    return Err(Error::WrongDevice { what: what.to_string(), found, expected });
+                }
+                places = places.and(place);
+                // A kernel needs one base for the whole part; without it, the part is as good as pageable.
+                if !survey.is_mapped_whole(address, bytes as u64) {
+                    places = places.and(Places::PAGEABLE);
+                }
+            }
+            bases.push(Base {
+                address,
+                kernel_offset: survey.kernel_address(address).wrapping_sub(address),
+            });
         }
+        // The planner may join runs of different parts, so every region's ends are seams.
+        let seams =
+            survey.by_start.values().flat_map(|region| [region.range.start, region.range.end]);
+        Ok((Self { places, seams: Arc::new(Seams(seams.collect())) }, bases))
+    }
+}
+
+fn check_addresses(what: impl Display, start: u64, bytes: u64) -> Result<()> {
+    match (start, start.checked_add(bytes)) {
+        (0, _) => Err(Error::Null { what: what.to_string() }),
+        (_, None) => Err(Error::overflow(format_args!("the end of {what}"))),
+        _ => Ok(()),
     }
 }
 
@@ -88,18 +152,20 @@ impl Survey {
         entries: usize,
         entry_bytes: u64,
     ) -> Result<u64> {
-        if start == 0 {
-            return Err(Error::Null { what: what.into() });
-        }
+        let bytes = (entries as u64).saturating_mul(entry_bytes);
+        check_addresses(what, start, bytes)?;
         let misalignment = format_args!("the address of {what}, modulo {entry_bytes},");
         check_equal(misalignment, (start % entry_bytes) as usize, 0)?;
-        let bytes =
-            (entries as u64).checked_mul(entry_bytes).filter(|&b| start.checked_add(b).is_some());
-        let bytes = bytes.ok_or_else(|| Error::overflow(format_args!("the end of {what}")))?;
         if self.add(what, start, bytes)?.has(Places::PAGEABLE) {
             return Err(Error::unavailable(Route::Kernel, format!("{what} is in pageable memory")));
         }
         Ok(self.kernel_address(start))
+    }
+
+    /// Whether kernels see a range that has been added as one range.
+    fn is_mapped_whole(&self, start: u64, bytes: u64) -> bool {
+        let shift = |address| self.kernel_address(address).wrapping_sub(address);
+        self.seams.0.range(start..start + bytes).all(|&seam| shift(seam) == shift(start))
     }
 
     /// Whether a region that has been added begins or ends at `address`.
@@ -116,7 +182,7 @@ impl Survey {
         }
         let mut translated = Vec::with_capacity(runs.len());
         for run in runs {
-            self.seams.split(run, |Run { src, dst, bytes }| {
+            split(run, [&self.seams; 2], |Run { src, dst, bytes }| {
                 translated.push(Run {
                     src: self.kernel_address(src),
                     dst: self.kernel_address(dst),

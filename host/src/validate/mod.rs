@@ -1,10 +1,29 @@
 //! Checks that a result is exactly right, and times it. Nothing here shares index code with the
 //! kernels or the planner.
+//!
+//! [`Harness`] runs whole jobs. The other types are what it is built from.
 
+mod harness;
+mod neighbours;
 mod noise;
+mod permute;
+mod pitched;
+mod planning;
+mod pool_specimen;
+mod rig;
+mod scenarios;
 mod specimen;
 mod timing;
+mod trial;
 
+pub use harness::{Harness, Measurement};
+pub use neighbours::Interference;
 pub use noise::{compare, fill};
+pub use permute::{BlockFormat, Permutation};
+pub use pitched::StridedRows;
+pub use planning::PlanningCost;
+pub use pool_specimen::PoolSpecimen;
+pub use scenarios::Scenario;
 pub use specimen::{Piece, Place, Specimen};
 pub use timing::{Stopwatch, Timing, race};
+pub use trial::Trial;

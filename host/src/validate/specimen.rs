@@ -70,6 +70,10 @@ impl Specimen {
         self.memory
     }
 
+    pub(super) fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// The pairs that move `pieces` from here to `dst`, for [`Device::plan_copy`].
     pub fn pairs<'a>(
         &'a self,

@@ -8,7 +8,7 @@ use crate::{Device, DeviceBuffer, Event, Options, Plan, Result, Route, Scope, St
 /// Times work from an empty L2 cache, so that no contestant gains from another's reads.
 pub struct Stopwatch {
     gpu: Option<Bench>,
-    device: Device,
+    pub(super) device: Device,
 }
 
 struct Bench {
@@ -54,7 +54,13 @@ impl Stopwatch {
     /// The time of one run of `plan`: the GPU's, or the wall clock's on the CPU route.
     pub fn time_plan(&self, plan: &Plan) -> Result<Duration> {
         if plan.route() != Route::Cpu {
-            return self.time(|scope| scope.enqueue(plan).map(drop));
+            let events = (0..plan.layers().unwrap_or(0))
+                .map(|_| self.device.event())
+                .collect::<Result<Vec<_>>>()?;
+            return self.time(|scope| match plan.layers() {
+                Some(_) => scope.enqueue_layers(plan, &events).map(drop),
+                None => scope.enqueue(plan).map(drop),
+            });
         }
         let start = Instant::now();
         plan.run().map(|_| start.elapsed())

@@ -1,7 +1,7 @@
 //! The entry points. Each has the contract of [`GpuTables::new`].
 
 use super::gpu::GpuTables;
-use super::{InlineWords, Pairs, Ragged, Scan};
+use super::{InlineWords, Nest, Pairs, Ragged, Scan};
 use crate::cuda::warp;
 
 macro_rules! movers {
@@ -22,6 +22,7 @@ macro_rules! movers {
 }
 
 movers!(Pairs, kvferry_pairs, kvferry_pairs_inline);
+movers!(Nest, kvferry_nest, kvferry_nest_inline);
 movers!(Ragged, kvferry_ragged, kvferry_ragged_inline);
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@
 
 #[cfg(feature = "hopper")]
 use super::Tiling;
-use super::{Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_direct, move_task};
+use super::{BadId, Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_direct, move_task};
 use crate::WARP_LANES;
 #[cfg(feature = "hopper")]
 use crate::cuda::bulk;
@@ -74,6 +74,12 @@ impl Tables for GpuTables {
     fn half_word(&self, table: Table, index: u32) -> u32 {
         // SAFETY: the table is valid, by the contract of `new`.
         unsafe { self.entry::<u32>(table, index).read() }
+    }
+
+    #[inline(always)]
+    fn report(&self, address: u64, bad: BadId) {
+        // SAFETY: the address comes from a valid table, by the contract of `new`.
+        unsafe { memory::store_cell(address, bytemuck::cast(bad), true) }
     }
 }
 

@@ -9,6 +9,7 @@ mod entries;
 #[cfg(all(target_arch = "nvptx64", feature = "movement"))]
 mod gpu;
 mod mover;
+mod nest;
 mod pairs;
 mod ragged;
 mod segment;
@@ -16,6 +17,7 @@ mod tables;
 mod tiling;
 
 pub use mover::{Bulk, Lane, move_direct, move_task};
+pub use nest::{BadId, End, Loop, MAX_LOOPS, Nest};
 pub use pairs::Pairs;
 pub use ragged::{Ragged, Scan, ScanLane};
 pub use segment::{CELL_BYTES, Run, Segment};
@@ -51,12 +53,21 @@ macro_rules! entries {
 }
 
 pub const PAIRS: Entries = entries!("kvferry_pairs", Pairs);
+pub const NEST: Entries = entries!("kvferry_nest", Nest);
 pub const RAGGED: Entries = entries!("kvferry_ragged", Ragged);
 /// Has no inline form, since it writes to its tables.
 pub const SCAN: Entry = entries!("kvferry_scan", Scan).indirect;
 
 pub const MODULE: Module = Module {
     name: "movement",
-    entries: &[PAIRS.indirect, PAIRS.inline, RAGGED.indirect, RAGGED.inline, SCAN],
+    entries: &[
+        PAIRS.indirect,
+        PAIRS.inline,
+        NEST.indirect,
+        NEST.inline,
+        RAGGED.indirect,
+        RAGGED.inline,
+        SCAN,
+    ],
     has_hopper_build: true,
 };

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::BadId;
+
 /// Words of tables that fit beside the other parameters in the 4,096 bytes of a launch.
 pub const INLINE_WORDS: usize = 440;
 
@@ -28,6 +30,12 @@ impl Table {
         Self(address)
     }
 
+    /// False for a zeroed one, which stands for no table.
+    #[inline(always)]
+    pub const fn is_present(self) -> bool {
+        self.0 != 0
+    }
+
     /// The table's address, given that of the launch's own words.
     #[inline(always)]
     pub const fn address(self, own_words: u64) -> u64 {
@@ -43,4 +51,6 @@ pub trait Tables {
     fn word_pair(&self, table: Table, index: u32) -> [u64; 2];
     /// Entry `index` of a table of 32-bit values.
     fn half_word(&self, table: Table, index: u32) -> u32;
+    /// Writes `bad` to the address that the launch was given for it.
+    fn report(&self, address: u64, bad: BadId);
 }

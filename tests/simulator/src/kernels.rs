@@ -1,11 +1,11 @@
 //! Walks a launch's grid through the kernels' own code.
 
 use bytemuck::pod_read_unaligned;
-use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
-    PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_direct, move_task,
+    NEST, Nest, PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_direct, move_task,
 };
+use kvferry_kernels::{WARP_LANES, neighbour};
 
 use crate::lane::{PARAMETER_SPACE, Reader, Warp};
 use crate::memory::Allocations;
@@ -26,6 +26,10 @@ pub struct Launch {
 
 impl Launch {
     pub fn run(&self, memory: &Allocations) {
+        // These only use up time, which is not simulated.
+        if neighbour::MODULE.entries.contains(&self.function.entry) {
+            return;
+        }
         let (params, tables) = (&self.params[0], &self.params[1]);
         let own_words =
             if tables.len() == 8 { pod_read_unaligned(tables) } else { PARAMETER_SPACE };
@@ -36,6 +40,9 @@ impl Launch {
             }
             name if name == RAGGED.indirect.name => {
                 self.move_runs(reader, pod_read_unaligned::<Ragged>(params))
+            }
+            name if name == NEST.indirect.name => {
+                self.move_runs(reader, pod_read_unaligned::<Nest>(params))
             }
             name if name == SCAN.name => self.scan(reader, pod_read_unaligned(params)),
             name => panic!("{name} is not simulated"),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use kvferry_kernels::WARP_LANES;
-use kvferry_kernels::movement::{Bulk, CELL_BYTES, Lane, ScanLane, Segment, Table, Tables};
+use kvferry_kernels::movement::{BadId, Bulk, CELL_BYTES, Lane, ScanLane, Segment, Table, Tables};
 
 use crate::memory::Allocations;
 
@@ -63,6 +63,10 @@ impl Tables for Reader<'_> {
 
     fn half_word(&self, table: Table, index: u32) -> u32 {
         u32::from_le_bytes(self.entry(table, index))
+    }
+
+    fn report(&self, address: u64, bad: BadId) {
+        self.write(address, bytemuck::bytes_of(&bad));
     }
 }
 

@@ -1,10 +1,15 @@
 //! Each case takes a device, and panics if kvferry gets something wrong.
 
 pub mod bad_pairs;
+pub mod bad_transfers;
 mod device_tables;
 mod memory;
 pub mod pairs;
+pub mod pitched;
+mod queued_transfers;
+pub mod random_transfers;
 mod streams;
+mod transfers;
 
 use kvferry::Device;
 
@@ -27,6 +32,14 @@ pub fn all() -> impl Iterator<Item = Case> {
         streams: legacy_stream, batch_modes, capture, foreign_capture, tables_in_flight, stream_order,
             pageable_source_follows_the_stream, one_plan_on_two_streams, scope_waits_after_a_panic,
             context_is_left_alone;
+        transfers: presets, permutes, mla_records, padded_pages, padding_slot, reblocking, resharding,
+            within_one_pool, parts_in_allocations_of_their_own, more_blocks_than_a_grid_side,
+            pools_past_4_gib, empty_transfers, auto_picks_by_the_host_side, staging_is_capped, readme_example;
+        random_transfers: between_any_memory, on_the_host, with_ids_on_the_device;
+        bad_transfers: on_the_host, on_the_gpu;
+        queued_transfers: layer_by_layer, ids_in_flight, follows_its_stream, capture,
+            ids_change_between_replays, two_threads_on_two_streams;
+        pitched: random_rows, more_rows_than_a_grid_side, pitch_of_2_gib, rows_across_two_registrations, bad_rows;
     }
     .into_iter()
 }

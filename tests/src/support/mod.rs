@@ -1,6 +1,7 @@
 //! What the cases are built from.
 
 mod arena;
+pub mod pools;
 pub mod raw;
 
 use std::fmt::Debug;

@@ -1,0 +1,78 @@
+//! How nests suit the copy engines, directly or through a staging buffer.
+
+use std::ops::Range;
+
+use super::nest::{Loop, Nest};
+use super::route::{Dma, LONG_RUN_IN_BATCH};
+
+/// The largest pitch that `cuMemcpy2DAsync` promises to take.
+const MAX_PITCH: i64 = i32::MAX as i64;
+/// Fewer rows are cheaper as entries of a batch than as a call of their own.
+const MIN_ROWS: u64 = 4;
+
+fn suits_rectangle(nest: &Nest, level: &Loop) -> bool {
+    let allowed = nest.run_bytes as i64..=MAX_PITCH;
+    level.pitches().is_some_and(|pitches| pitches.iter().all(|pitch| allowed.contains(pitch)))
+}
+
+/// The rows in each 2D copy, if the innermost loop can be one.
+pub fn rows(nest: &Nest) -> Option<u64> {
+    nest.loops.first().map_or(Some(1), |level| suits_rectangle(nest, level).then_some(level.extent))
+}
+
+/// Whether 2D copies beat a batch.
+pub fn prefers_rectangles(nest: &Nest) -> bool {
+    rows(nest).is_some_and(|rows| {
+        rows >= MIN_ROWS && (nest.run_bytes < LONG_RUN_IN_BATCH || rows == nest.runs())
+    })
+}
+
+/// The same work in the fewest 2D copies.
+pub fn with_most_rows(nest: &Nest) -> Nest {
+    let suitable = (0..nest.loops.len()).filter(|&level| suits_rectangle(nest, &nest.loops[level]));
+    let mut reordered = nest.clone();
+    if let Some(level) = suitable.max_by_key(|&level| nest.loops[level].extent) {
+        reordered.loops[..=level].rotate_right(1);
+    }
+    reordered
+}
+
+pub fn count<'a>(nests: impl Iterator<Item = &'a Nest> + Clone) -> Dma {
+    let rectangles = nests.clone().map(|nest| Some(nest.runs() / rows(nest)?)).sum();
+    Dma { runs: nests.map(Nest::runs).sum(), rectangles }
+}
+
+/// A nest cut in two at a staging buffer, where its bytes lie packed in order.
+pub struct Legs {
+    /// Between the host and the buffer.
+    pub link: Nest,
+    /// Between the buffer and the device. Its runs are those of the whole.
+    pub device: Nest,
+}
+
+impl Legs {
+    /// `nest` is ordered for its host side.
+    pub fn new(nest: &Nest, host_side: usize) -> Self {
+        Self {
+            link: nest.with_packed(1 - host_side).with_longer_runs(),
+            device: nest.with_packed(host_side),
+        }
+    }
+
+    /// The most of the device leg's runs that pass through a buffer at once; at least one fits.
+    pub fn chunk_runs(&self, buffer_bytes: u64) -> u64 {
+        // Whole host runs where they fit, so that every DMA stays long and aligned.
+        let unit = if self.link.run_bytes <= buffer_bytes {
+            self.link.run_bytes
+        } else {
+            self.device.run_bytes
+        };
+        (buffer_bytes / unit * unit / self.device.run_bytes).min(self.device.runs_of_layer(0).end)
+    }
+
+    /// The runs of each chunk of `layer`.
+    pub fn chunks(&self, layer: usize, buffer_bytes: u64) -> impl Iterator<Item = Range<u64>> {
+        let (runs, step) = (self.device.runs_of_layer(layer), self.chunk_runs(buffer_bytes));
+        runs.clone().step_by(step as usize).map(move |first| first..runs.end.min(first + step))
+    }
+}

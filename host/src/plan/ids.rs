@@ -1,0 +1,203 @@
+//! Checks lists of block ids and slots, and finds the whole blocks among slots.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use super::pairs::MAX_PAIRS;
+use crate::error::check_range;
+use crate::{Error, Result, Side};
+
+/// The slot that stands for no token.
+pub const PADDING: i32 = -1;
+
+/// What ids count.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    Block,
+    Slot,
+}
+
+impl Unit {
+    pub fn noun(self) -> &'static str {
+        if self == Self::Block { "block id" } else { "slot" }
+    }
+
+    fn name(self, side: Side, position: usize) -> String {
+        format!("the {side} {} at position {position}", self.noun())
+    }
+}
+
+/// Ids as the caller gave them.
+#[derive(Clone, Debug)]
+pub enum IdList {
+    /// If `is_unsigned`, the bits are those of a `u64`.
+    Listed {
+        values: Vec<i64>,
+        is_unsigned: bool,
+    },
+    Range(Range<usize>),
+    OnDevice {
+        address: u64,
+        count: usize,
+        id_bytes: u32,
+    },
+}
+
+impl IdList {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Listed { values, .. } => values.len(),
+            Self::Range(range) => range.len(),
+            Self::OnDevice { count, .. } => *count,
+        }
+    }
+
+    /// The ids, each below `limit`; `None` if they are on the device.
+    pub fn checked(&self, unit: Unit, side: Side, limit: u32) -> Result<Option<Vec<i32>>> {
+        check_range(
+            format_args!("the number of {side} {}s", unit.noun()),
+            self.len(),
+            0,
+            MAX_PAIRS,
+        )?;
+        let least = if unit == Unit::Slot { PADDING } else { 0 };
+        let refuse = |position, value| Error::OutOfRange {
+            what: unit.name(side, position),
+            value,
+            min: least.into(),
+            max: i128::from(limit) - 1,
+        };
+        match self {
+            Self::Listed { values, is_unsigned } => {
+                let allowed = if *is_unsigned { 0 } else { least.into() }..i64::from(limit);
+                match values.iter().position(|value| !allowed.contains(value)) {
+                    Some(at) if *is_unsigned => Err(refuse(at, (values[at] as u64).into())),
+                    Some(at) => Err(refuse(at, values[at].into())),
+                    None => Ok(Some(values.iter().map(|&value| value as i32).collect())),
+                }
+            }
+            Self::Range(range) if !range.is_empty() && range.end > limit as usize => {
+                let first_bad = range.start.max(limit as usize);
+                Err(refuse(first_bad - range.start, first_bad as i128))
+            }
+            Self::Range(range) => Ok(Some(range.clone().map(|id| id as i32).collect())),
+            Self::OnDevice { .. } => Ok(None),
+        }
+    }
+}
+
+/// A bitmap, unless the ids are so few that clearing one would cost more than hashing them.
+enum IdSet {
+    Bits(Vec<u64>),
+    Hashed(HashSet<i32>),
+}
+
+impl IdSet {
+    fn new(count: usize, limit: u32) -> Self {
+        match (limit as usize).div_ceil(64) {
+            words if words <= 16 * count => Self::Bits(vec![0; words]),
+            _ => Self::Hashed(HashSet::with_capacity(count)),
+        }
+    }
+
+    #[inline]
+    fn contains(&self, id: i32) -> bool {
+        match self {
+            Self::Bits(words) => words[id as usize / 64] >> (id % 64) & 1 != 0,
+            Self::Hashed(set) => set.contains(&id),
+        }
+    }
+
+    #[inline]
+    fn insert(&mut self, id: i32) {
+        match self {
+            Self::Bits(words) => words[id as usize / 64] |= 1 << (id % 64),
+            Self::Hashed(set) => drop(set.insert(id)),
+        }
+    }
+}
+
+/// Refuses an id that is written twice or, if both lists name the same memory, read and written.
+/// Pairs with padding on either side do not count.
+pub fn check_unordered(
+    src: Option<&[i32]>,
+    dst: &[i32],
+    is_same_memory: bool,
+    unit: Unit,
+    limit: u32,
+) -> Result<()> {
+    let live = || {
+        (0..dst.len()).filter(|&at| dst[at] != PADDING && src.is_none_or(|src| src[at] != PADDING))
+    };
+    let refuse = |side: Side, position: usize, id: i32| {
+        let writer = live().find(|&at| dst[at] == id).expect("the id is in the set");
+        let name = |side, position| format!("{} ({id})", unit.name(side, position));
+        Err(Error::Overlap { first: name(Side::Destination, writer), second: name(side, position) })
+    };
+    let mut written = IdSet::new(dst.len(), limit);
+    for at in live() {
+        if written.contains(dst[at]) {
+            return refuse(Side::Destination, at, dst[at]);
+        }
+        written.insert(dst[at]);
+    }
+    let Some(src) = src.filter(|_| is_same_memory) else { return Ok(()) };
+    live()
+        .find(|&at| written.contains(src[at]))
+        .map_or(Ok(()), |at| refuse(Side::Source, at, src[at]))
+}
+
+/// Groups of `tokens` slots. On each side a group is cut into pieces of consecutive slots, as long
+/// as a block allows, and only each piece's first slot is listed.
+pub struct Groups {
+    pub tokens: usize,
+    pub piece_tokens: [usize; 2],
+    pub firsts: [Vec<i32>; 2],
+}
+
+/// Sorts pairs of slots into whole large blocks, whole small blocks and single tokens, dropping
+/// padding. Whole blocks move in longer runs, from shorter tables.
+pub fn group_slots(slots: [&[i32]; 2], block_tokens: [usize; 2]) -> Vec<Groups> {
+    let (small, large) =
+        (block_tokens[0].min(block_tokens[1]), block_tokens[0].max(block_tokens[1]));
+    let common = (1..=small)
+        .rev()
+        .find(|&size| small.is_multiple_of(size) && large.is_multiple_of(size))
+        .unwrap_or(1);
+    let mut sizes = vec![if common == small { large } else { common }, common, 1];
+    sizes.dedup();
+    let tier = |tokens: usize| Groups {
+        tokens,
+        piece_tokens: block_tokens.map(|block| block.min(tokens)),
+        firsts: Default::default(),
+    };
+    let mut tiers: Vec<_> = sizes.into_iter().map(tier).collect();
+
+    let is_piece = |piece: &[i32], block: usize| {
+        piece[0] != PADDING
+            && piece[0] as usize % block + piece.len() <= block
+            && piece.windows(2).all(|pair| pair[1] == pair[0] + 1)
+    };
+    let mut next = 0;
+    while next < slots[0].len() {
+        let pieces = |tier: &Groups, side: usize| {
+            Some(slots[side].get(next..next + tier.tokens)?.chunks(tier.piece_tokens[side]))
+        };
+        let fits = |tier: &&mut Groups| {
+            (0..2).all(|side| {
+                pieces(tier, side).is_some_and(|mut pieces| {
+                    pieces.all(|piece| is_piece(piece, block_tokens[side]))
+                })
+            })
+        };
+        next += tiers.iter_mut().find(fits).map_or(1, |tier| {
+            for side in 0..2 {
+                let firsts = pieces(tier, side).into_iter().flatten().map(|piece| piece[0]);
+                tier.firsts[side].extend(firsts);
+            }
+            tier.tokens
+        });
+    }
+    tiers.retain(|tier| !tier.firsts[0].is_empty());
+    tiers
+}

@@ -1,0 +1,83 @@
+//! Kernel launches, and the tables that they read.
+
+use kvferry_kernels::manifest::Entry;
+use kvferry_kernels::movement::{BadId, Entries, INLINE_WORDS, Table};
+
+use super::ids::Unit;
+use super::launch::Grid;
+use crate::{Error, Result, Side};
+
+/// One launch, but for its second parameter: the plan's tables or their address.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    pub entry: Entry,
+    pub params: Vec<u8>,
+    pub grid: Grid,
+}
+
+/// How to read what a kernel says about ids on the device.
+#[derive(Clone, Copy, Debug)]
+pub struct Report {
+    pub unit: Unit,
+    pub limits: [u32; 2],
+}
+
+impl Report {
+    /// The first word holds the address of a [`BadId`], which lies in the host's copy of the words.
+    pub const ADDRESS: Table = Table::own(0);
+    pub const BAD_ID_OFFSET: u64 = 16;
+    const WORDS: usize = 4;
+
+    pub fn check(self, BadId { value, position, side }: BadId) -> Result<()> {
+        let Some(side) = (side as usize).checked_sub(1) else { return Ok(()) };
+        let (limit, noun, position) =
+            (self.limits[side] as usize, self.unit.noun(), position as usize);
+        Err(Error::SkippedId { side: Side::BOTH[side], noun, position, value, limit })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    pub launches: Vec<Launch>,
+    pub words: Vec<u64>,
+    /// Whether each word is read so seldom that one run is faster without an upload.
+    pub reads_words_once: bool,
+    /// Device words, after `words`, that the launches write.
+    pub scratch_words: usize,
+    pub report: Option<Report>,
+    /// Set if the work goes layer by layer.
+    pub launches_per_layer: Option<usize>,
+}
+
+impl Program {
+    pub fn reporting(report: Option<Report>) -> Self {
+        Self { words: vec![0; report.map_or(0, |_| Report::WORDS)], report, ..Self::default() }
+    }
+
+    pub fn add_half_words(&mut self, values: &[i32]) -> Table {
+        let first = self.words.len();
+        self.words.resize(first + values.len().div_ceil(2), 0);
+        bytemuck::cast_slice_mut(&mut self.words[first..])[..values.len()].copy_from_slice(values);
+        Table::own(first)
+    }
+
+    pub fn passes_words_inline(&self) -> bool {
+        (1..=INLINE_WORDS).contains(&self.words.len())
+            && self.scratch_words == 0
+            && self.report.is_none()
+    }
+
+    /// The entry that suits the tables, which must be complete.
+    pub fn entry(&self, entries: Entries) -> Entry {
+        if self.passes_words_inline() { entries.inline } else { entries.indirect }
+    }
+
+    /// Adds a launch. The tables must be complete.
+    pub fn launch(&mut self, entries: Entries, params: &impl bytemuck::Pod, grid: Grid) {
+        self.launches.push(Launch {
+            entry: self.entry(entries),
+            params: bytemuck::bytes_of(params).to_vec(),
+            grid,
+        });
+    }
+}

@@ -1,0 +1,86 @@
+//! Staging memory: two device buffers, of which one fills while the other drains.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::driver::{Context, DeviceMemory};
+use crate::{Event, Result, Stream};
+
+pub struct Buffer {
+    pub address: u64,
+    pub filled: Event,
+    pub drained: Event,
+}
+
+pub struct Ring {
+    pub buffers: [Buffer; 2],
+    /// Runs the gathers and scatters, ahead of other streams' waiting blocks.
+    pub kernels: Stream,
+    /// Forks that stream from the caller's, and joins it again.
+    pub junction: Event,
+    _memory: DeviceMemory,
+}
+
+impl Ring {
+    pub fn new(context: Context, buffer_bytes: u64) -> Result<Self> {
+        let second = buffer_bytes.next_multiple_of(256);
+        let memory = DeviceMemory::new(context, (second + buffer_bytes) as usize)?;
+        let buffer = |offset| {
+            Result::Ok(Buffer {
+                address: memory.address + offset,
+                filled: Event::new(context)?,
+                drained: Event::new(context)?,
+            })
+        };
+        Ok(Self {
+            buffers: [buffer(0)?, buffer(second)?],
+            kernels: Stream::urgent(context)?,
+            junction: Event::new(context)?,
+            _memory: memory,
+        })
+    }
+}
+
+/// A ring that plans take turns with. Its lock is held while one of them is being queued.
+pub struct SharedRing {
+    buffer_bytes: u64,
+    pub ring: Mutex<Ring>,
+}
+
+impl Drop for SharedRing {
+    fn drop(&mut self) {
+        for buffer in &self.ring.get_mut().buffers {
+            let _ = buffer.drained.synchronize();
+        }
+    }
+}
+
+/// A GPU's ring for each direction.
+#[derive(Default)]
+pub struct Rings(Mutex<[Option<Arc<SharedRing>>; 2]>);
+
+impl Rings {
+    pub fn get(
+        &self,
+        context: Context,
+        host_side: usize,
+        buffer_bytes: u64,
+    ) -> Result<Arc<SharedRing>> {
+        let slot = &mut self.0.lock()[host_side];
+        // Let go first, so that a change of size does not hold both.
+        slot.take_if(|shared| shared.buffer_bytes != buffer_bytes);
+        if let Some(shared) = slot {
+            return Ok(shared.clone());
+        }
+        let ring = Mutex::new(Ring::new(context, buffer_bytes)?);
+        Ok(slot.insert(Arc::new(SharedRing { buffer_bytes, ring })).clone())
+    }
+
+    /// Frees the rings that no plan holds. One that is held stays, so that it is not made twice.
+    pub fn clear(&self) {
+        for slot in self.0.lock().iter_mut() {
+            slot.take_if(|shared| Arc::strong_count(shared) == 1);
+        }
+    }
+}

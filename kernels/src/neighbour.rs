@@ -1,0 +1,74 @@
+//! Stand-ins for a model's own kernels, to measure what a transfer beside them costs.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::manifest::{Entry, Module};
+
+/// Two blocks take all of an SM's threads, so other work has to wait for room.
+pub const THREADS: u32 = 1024;
+/// Cells that each thread of [`READ`] loads.
+pub const CELLS_PER_THREAD: u32 = 8;
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Params {
+    /// A cell for each load of each thread. The first word may be overwritten.
+    pub buffer: u64,
+    /// Rounds of arithmetic in [`COMPUTE`].
+    pub rounds: u32,
+    /// A result that is stored, so that the work cannot be optimised away.
+    pub rare_result: u32,
+}
+
+const fn entry(name: &'static str) -> Entry {
+    Entry { name, max_threads: THREADS, param_bytes: &[size_of::<Params>()] }
+}
+
+pub const COMPUTE: Entry = entry("kvferry_neighbour_compute");
+pub const READ: Entry = entry("kvferry_neighbour_read");
+pub const MODULE: Module =
+    Module { name: "neighbour", entries: &[COMPUTE, READ], has_hopper_build: false };
+
+#[cfg(all(target_arch = "nvptx64", feature = "neighbour"))]
+mod entries {
+    use core::array;
+
+    use cuda_std::thread;
+
+    use super::{CELLS_PER_THREAD, Params, THREADS};
+    use crate::cuda::memory;
+    use crate::movement::CELL_BYTES;
+
+    /// # Safety
+    /// The buffer's first word is writable.
+    #[inline(always)]
+    unsafe fn keep(params: &Params, values: &[u32]) {
+        let result = values.iter().fold(0, |all, value| all ^ value);
+        // SAFETY: the same contract.
+        unsafe { memory::store::<32>(params.buffer, result, result == params.rare_result) }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "ptx-kernel" fn kvferry_neighbour_compute(params: Params) {
+        let mut chains: [u32; 8] = array::from_fn(|chain| thread::thread_idx_x() + chain as u32);
+        for _ in 0..params.rounds {
+            chains = chains.map(|value| value.wrapping_mul(value).wrapping_add(params.rounds));
+        }
+        // SAFETY: the host passes a buffer of its own.
+        unsafe { keep(&params, &chains) }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "ptx-kernel" fn kvferry_neighbour_read(params: Params) {
+        let first = thread::block_idx_x() * THREADS * CELLS_PER_THREAD + thread::thread_idx_x();
+        let mut sum = [0; 4];
+        for row in 0..CELLS_PER_THREAD {
+            let offset = u64::from(first + row * THREADS) * u64::from(CELL_BYTES);
+            // SAFETY: the host sizes the grid to its buffer.
+            let cell = unsafe { memory::load_cell(params.buffer + offset, true) };
+            sum = array::from_fn(|word| sum[word] ^ cell[word]);
+        }
+        // SAFETY: the host passes a buffer of its own.
+        unsafe { keep(&params, &sum) }
+    }
+}
