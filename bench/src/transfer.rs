@@ -11,8 +11,6 @@ use crate::machine::{Machine, skip_if_too_large};
 use crate::table::{Table, rate, say, share};
 use crate::workload::label;
 
-/// The copy-engine route is so slow on these pieces that the neighbours get a shorter request.
-const MAX_NEIGHBOUR_TOKENS: usize = 8192;
 /// Blocks and layers: Llama 70B's 32K tokens, then ten times the ids, then ten times the pieces.
 const PLANNED: [(usize, usize); 3] = [(2048, 80), (20_480, 80), (2048, 800)];
 
@@ -70,7 +68,7 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     let harness = Harness::new(&machine.stopwatch, 1, arguments.iters.get());
     scenarios(machine, &harness, arguments)?;
     if arguments.job.contains(&Job::Neighbours) {
-        neighbours(machine, &harness, arguments.tokens.min(MAX_NEIGHBOUR_TOKENS))?;
+        neighbours(machine, &harness, arguments.tokens)?;
     }
     if arguments.job.contains(&Job::Planning) {
         planning(&harness)?;

@@ -6,12 +6,18 @@ use std::sync::Arc;
 
 use crate::error::check_equal;
 use crate::plan::geometry::Geometry;
+use crate::plan::nest::Base;
+use crate::plan::place::Places;
 use crate::runtime::regions::Residence;
-use crate::{Device, Layout, Memory, Result};
+use crate::{Device, DeviceBuffer, Layout, Memory, Result};
+
+/// The addresses of this many parts travel with each plan, which saves the pool an allocation.
+const MAX_PARTS_IN_PLANS: usize = 160;
 
 /// A [`Layout`] and the memory of its parts, borrowed for `'a`. Cheap to clone.
 ///
-/// Making one asks the driver where each part lies, so keep it for all transfers.
+/// Making one asks the driver where each part lies, so keep it for all transfers. With over
+/// 160 parts it also keeps their addresses on the GPU, and freeing those waits for the GPU.
 #[derive(Clone)]
 pub struct Pool<'a> {
     pub(crate) inner: Arc<Inner>,
@@ -23,6 +29,8 @@ pub(crate) struct Inner {
     pub geometry: Geometry,
     pub residence: Residence,
     pub is_writable: bool,
+    /// What `geometry.bases` has on the device. Freeing it waits for the kernels that read it.
+    pub table: Option<Arc<DeviceBuffer>>,
     layout: Layout,
 }
 
@@ -44,13 +52,11 @@ impl<'a> Pool<'a> {
             format!("part {part} of the pool")
         })?;
         let is_writable = parts.iter().all(|part| part.is_writable());
-        let inner = Inner {
-            device: device.clone(),
-            geometry: Geometry::new(&layout, bases),
-            residence,
-            is_writable,
-            layout,
-        };
+        let mut geometry = Geometry::new(&layout, bases);
+        let table = upload_bases(device, &geometry, residence.places)?.map(Arc::new);
+        geometry.bases.on_device = table.as_ref().map(|table| table.memory().address());
+        let inner =
+            Inner { table, device: device.clone(), geometry, residence, is_writable, layout };
         Ok(Self { inner: Arc::new(inner), memory: PhantomData })
     }
 
@@ -58,6 +64,21 @@ impl<'a> Pool<'a> {
     pub fn layout(&self) -> &Layout {
         &self.inner.layout
     }
+}
+
+fn upload_bases(
+    device: &Device,
+    geometry: &Geometry,
+    places: Places,
+) -> Result<Option<DeviceBuffer>> {
+    let bases = geometry.bases.on_host.as_deref().unwrap_or_default();
+    if bases.len() <= MAX_PARTS_IN_PLANS || places.has(Places::PAGEABLE) || device.info().is_none()
+    {
+        return Ok(None);
+    }
+    let addresses: Vec<_> = bases.iter().map(Base::for_kernels).collect();
+    let table = device.alloc(size_of_val(&addresses[..]))?;
+    device.write(&table, bytemuck::cast_slice(&addresses)).map(|()| Some(table))
 }
 
 impl fmt::Debug for Pool<'_> {

@@ -10,7 +10,7 @@ use crate::plan::program::Program;
 use crate::plan::route::{Choice, Traffic};
 use crate::runtime::kernel::Kernels;
 use crate::runtime::{self, Executor, Queue, Steps};
-use crate::{Device, Error, Event, Memory, Result, Route, Stream};
+use crate::{Device, DeviceBuffer, Error, Event, Memory, Result, Route, Stream};
 
 /// Work that has been checked and given a route. It is immutable, reusable and printable.
 ///
@@ -24,6 +24,8 @@ pub struct Plan<'a> {
     /// The last launch's grid, and the bytes of the plan's own tables.
     launch: Option<(Grid, usize)>,
     layers: Option<usize>,
+    /// The pools' tables of addresses, which its kernels read.
+    pool_tables: [Option<Arc<DeviceBuffer>>; 2],
     pub(crate) executor: Arc<dyn Executor>,
     memory: PhantomData<Memory<'a>>,
 }
@@ -41,6 +43,7 @@ impl Plan<'_> {
             traffic,
             launch: None,
             layers: None,
+            pool_tables: [None, None],
             executor,
             memory: PhantomData,
         }
@@ -70,6 +73,10 @@ impl Plan<'_> {
 
     pub(crate) fn in_layers(self, layers: Option<usize>) -> Self {
         Self { layers, ..self }
+    }
+
+    pub(crate) fn keeping(self, pool_tables: [Option<Arc<DeviceBuffer>>; 2]) -> Self {
+        Self { pool_tables, ..self }
     }
 
     pub(crate) fn table_bytes(&self) -> usize {
@@ -155,7 +162,7 @@ impl Plan<'_> {
         stream.context.with(|| {
             let is_capturing = stream.is_capturing()?;
             if is_capturing {
-                stream.keep_in_graph(self.executor.clone())?;
+                stream.keep_in_graph((self.executor.clone(), self.pool_tables.clone()))?;
             }
             // SAFETY: the same contract.
             unsafe { self.executor.clone().enqueue(&Queue { stream, is_capturing, layer_events }) }

@@ -27,17 +27,21 @@ pub fn bind<'a>(
     let mut traffic =
         Traffic { places: sides.each_ref().map(|side| side.places), ..Traffic::default() };
     let host_side = traffic.host_side();
-    work.nests = work.nests.into_iter().map(|nest| nest.ordered_for(host_side)).collect();
+    // The link is fastest in the host's order, and device memory in the order it is written.
+    work.nests =
+        work.nests.into_iter().map(|nest| nest.ordered_for(host_side.unwrap_or(1))).collect();
     traffic.bytes = work.nests.iter().map(Nest::bytes).sum();
     traffic.runs = work.nests.iter().map(Nest::runs).sum();
 
-    let in_rows: Vec<_> = work.nests.iter().map(dma::with_most_rows).collect();
+    let for_dma =
+        if has_device_tables || options.route == Route::Kernel { &[] } else { &work.nests[..] };
+    let in_rows: Vec<_> = for_dma.iter().map(dma::with_most_rows).collect();
     traffic.rectangles = dma::count(in_rows.iter()).rectangles;
     let fits_staging =
         work.nests.iter().all(|nest| nest.run_bytes <= options.staging_buffer_bytes());
     let staging = host_side
         .filter(|_| fits_staging)
-        .map(|side| (side, Vec::from_iter(work.nests.iter().map(|nest| Legs::new(nest, side)))));
+        .map(|side| (side, Vec::from_iter(for_dma.iter().map(|nest| Legs::new(nest, side)))));
     traffic.staged =
         staging.as_ref().map(|(_, legs)| dma::count(legs.iter().map(|legs| &legs.link)));
 
@@ -50,8 +54,10 @@ pub fn bind<'a>(
             in_steps(device, choice, traffic, &work, |_, _| unreachable!("there is no nest"))
         }
         (Route::Kernel, _) => {
-            let budget =
-                Budget::new(device.gpu()?.hardware(), options.max_sms, traffic.crosses_link());
+            if !traffic.crosses_link() {
+                work.nests = work.nests.into_iter().map(Nest::tiled).collect();
+            }
+            let budget = Budget::new(device.gpu()?.hardware(), options.max_sms, traffic.places);
             Plan::with_kernels(
                 device,
                 choice,

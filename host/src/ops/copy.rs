@@ -86,7 +86,7 @@ impl Device {
         count: usize,
         options: &Options,
     ) -> Result<Plan<'static>> {
-        let budget = Budget::new(self.gpu()?.hardware(), options.max_sms, false);
+        let budget = Budget::new(self.gpu()?.hardware(), options.max_sms, Default::default());
         let choice =
             route::choose_for_device_tables(options, &Traffic::default(), self.hardware())?;
         if count == 0 || matches!(sizes, Sizes::Same(0)) {
@@ -177,7 +177,7 @@ impl Device {
         }
         let gpu = self.gpu()?;
         if choice.route == Route::Kernel {
-            let budget = Budget::new(gpu.hardware(), options.max_sms, traffic.crosses_link());
+            let budget = Budget::new(gpu.hardware(), options.max_sms, traffic.places);
             let program = pair_kernel::listed(&survey.as_kernels_see(runs), budget)?;
             return Plan::with_kernels(self, choice, traffic, program, budget);
         }

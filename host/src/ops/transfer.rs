@@ -135,13 +135,9 @@ impl<'a> Transfer<'a> {
         }
         let work = planner::plan([&src.geometry, &dst.geometry], &self.request)?;
         let has_device_tables = self.device_ids.iter().any(Option::is_some);
-        bind(
-            &src.device,
-            work,
-            [src, dst].map(|pool| pool.residence.clone()),
-            has_device_tables,
-            options,
-        )
+        let sides = [src, dst].map(|pool| pool.residence.clone());
+        Ok(bind(&src.device, work, sides, has_device_tables, options)?
+            .keeping([src, dst].map(|pool| pool.table.clone())))
     }
 }
 
@@ -171,7 +167,7 @@ impl Device {
                     8,
                 )?,
             };
-            Result::Ok(Geometry::unbound(layout, Bases::OnDevice(table)))
+            Result::Ok(Geometry::unbound(layout, Bases::on_device(table)))
         };
         let pools = [
             geometry(Side::Source, src.0, src.1 as u64)?,

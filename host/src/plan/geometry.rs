@@ -1,12 +1,13 @@
 //! A layout bound to addresses: all that the planner knows of a pool.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::nest::{Base, Bases};
 use super::runs::{hull, intersect};
 use crate::{Axis, Layout, Shape};
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct Geometry {
     pub shape: Shape,
     /// By axis, in bytes.
@@ -36,12 +37,11 @@ impl Geometry {
             touches
         });
 
-        let mut geometry =
-            Self { ranges, ..Self::unbound(layout, Bases::Listed(bases.as_slice().into())) };
+        let mut geometry = Self { ranges, ..Self::unbound(layout, Bases::listed(&bases)) };
         // Equally spaced parts need no table, and may interleave, as views of one tensor do.
         if let Some(spacing) = geometry.spacing(&bases) {
             geometry.strides = std::array::from_fn(|axis| geometry.strides[axis] + spacing[axis]);
-            (geometry.base_steps, geometry.bases) = ([0; 6], Bases::Listed([bases[0]].into()));
+            (geometry.base_steps, geometry.bases) = ([0; 6], Bases::listed(&bases[..1]));
             geometry.is_injective =
                 parts_are_apart && geometry.is_injective || geometry.strides_nest();
             parts_are_apart = true;
@@ -119,6 +119,14 @@ impl Geometry {
             (stride >= reach).then(|| reach + stride * (extent - 1))
         };
         axes.into_iter().try_fold(self.shape.element_bytes as u128, reach).is_some()
+    }
+
+    /// Whether both are known to name the same bytes by the same indices.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let view = |pool: &Self| (pool.shape, pool.strides, pool.base_steps, pool.origin);
+        let bases = self.bases.on_host.as_ref().zip(other.bases.on_host.as_ref());
+        view(self) == view(other)
+            && bases.is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs) || ours == theirs)
     }
 
     pub fn span(&self) -> Range<u64> {

@@ -8,7 +8,7 @@ use crate::error::check_range;
 use crate::{Error, Result, Side};
 
 /// The slot that stands for no token.
-pub const PADDING: i32 = -1;
+const PADDING: i32 = -1;
 
 /// What ids count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,11 +69,23 @@ impl IdList {
         };
         match self {
             Self::Listed { values, is_unsigned } => {
-                let allowed = if *is_unsigned { 0 } else { least.into() }..i64::from(limit);
-                match values.iter().position(|value| !allowed.contains(value)) {
+                let least = if *is_unsigned { 0 } else { i64::from(least) };
+                let is_bad = |value: i64| {
+                    value.wrapping_sub(least) as u64 >= (i64::from(limit) - least) as u64
+                };
+                // One pass with no early exit, since this is much of a transfer's planning time.
+                let mut has_bad = false;
+                let ids = values
+                    .iter()
+                    .map(|&value| {
+                        has_bad |= is_bad(value);
+                        value as i32
+                    })
+                    .collect();
+                match has_bad.then(|| values.iter().position(|&value| is_bad(value))).flatten() {
                     Some(at) if *is_unsigned => Err(refuse(at, (values[at] as u64).into())),
                     Some(at) => Err(refuse(at, values[at].into())),
-                    None => Ok(Some(values.iter().map(|&value| value as i32).collect())),
+                    None => Ok(Some(ids)),
                 }
             }
             Self::Range(range) if !range.is_empty() && range.end > limit as usize => {
@@ -108,11 +120,15 @@ impl IdSet {
         }
     }
 
+    /// Whether the id is new.
     #[inline]
-    fn insert(&mut self, id: i32) {
+    fn insert(&mut self, id: i32) -> bool {
         match self {
-            Self::Bits(words) => words[id as usize / 64] |= 1 << (id % 64),
-            Self::Hashed(set) => drop(set.insert(id)),
+            Self::Bits(words) => {
+                let (word, bit) = (&mut words[id as usize / 64], 1 << (id as usize % 64));
+                std::mem::replace(word, *word | bit) & bit == 0
+            }
+            Self::Hashed(set) => set.insert(id),
         }
     }
 }
@@ -135,11 +151,8 @@ pub fn check_unordered(
         Err(Error::Overlap { first: name(Side::Destination, writer), second: name(side, position) })
     };
     let mut written = IdSet::new(dst.len(), limit);
-    for at in live() {
-        if written.contains(dst[at]) {
-            return refuse(Side::Destination, at, dst[at]);
-        }
-        written.insert(dst[at]);
+    if let Some(at) = live().find(|&at| !written.insert(dst[at])) {
+        return refuse(Side::Destination, at, dst[at]);
     }
     let Some(src) = src.filter(|_| is_same_memory) else { return Ok(()) };
     live()

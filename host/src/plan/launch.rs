@@ -6,6 +6,7 @@ use kvferry_kernels::movement::{
     CELL_BYTES, MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Run, Tiling,
 };
 
+use super::place::Places;
 use crate::Result;
 use crate::error::check_range;
 
@@ -67,9 +68,14 @@ impl Cut {
 }
 
 impl Budget {
-    pub fn new(hardware: Hardware, max_sms: Option<u32>, crosses_link: bool) -> Self {
+    pub fn new(hardware: Hardware, max_sms: Option<u32>, [src, dst]: [Places; 2]) -> Self {
+        let crosses_link = src.and(dst).has_host();
         // These fill the link, and any more would only be taken from the model.
-        let link_sms = if hardware.has_bulk { 4 } else { 8 };
+        let link_sms = match (hardware.has_bulk, src.has_host()) {
+            (true, false) => 2,
+            (true, true) => 4,
+            (false, _) => 8,
+        };
         let direct_bytes = match (max_sms, crosses_link) {
             (Some(_), _) => 0,
             (None, true) => DIRECT_LINK_TOTAL_BYTES,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvferry_kernels::movement::Run;
+use kvferry_kernels::movement::{MAX_LOOPS, Run};
 
 use crate::{Error, Result};
 
@@ -15,17 +15,34 @@ pub struct Base {
     pub kernel_offset: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Bases {
-    Listed(Arc<[Base]>),
-    /// A table that only a kernel can read.
-    OnDevice(u64),
+impl Base {
+    pub fn for_kernels(&self) -> u64 {
+        self.address.wrapping_add(self.kernel_offset)
+    }
+}
+
+/// The parts of a pool, listed in at least one of two places.
+#[derive(Clone, Debug)]
+pub struct Bases {
+    pub on_host: Option<Arc<[Base]>>,
+    /// A table of the addresses that kernels use.
+    pub on_device: Option<u64>,
+}
+
+impl Bases {
+    pub fn listed(bases: &[Base]) -> Self {
+        Self { on_host: Some(bases.into()), on_device: None }
+    }
+
+    pub fn on_device(table: u64) -> Self {
+        Self { on_host: None, on_device: Some(table) }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub enum IdTable {
     /// Checked. -1 occurs only beside a table on the device.
-    Listed(Arc<[i32]>),
+    Listed(Arc<Vec<i32>>),
     OnDevice {
         address: u64,
         id_bytes: u32,
@@ -69,7 +86,7 @@ pub struct End {
 impl End {
     pub fn at(base: Base, bytes: u64) -> Self {
         let span = base.address..base.address + bytes;
-        Self { bases: Bases::Listed([base].into()), first_base: 0, offset: 0, ids: None, span }
+        Self { bases: Bases::listed(&[base]), first_base: 0, offset: 0, ids: None, span }
     }
 }
 
@@ -195,9 +212,8 @@ impl Nest {
                 IdTable::Listed(ids) => lookup.resolve(ids[sum.ids as usize]),
                 IdTable::OnDevice { .. } => unreachable!("only kernels follow ids on the device"),
             });
-            let Bases::Listed(bases) = &end.bases else {
-                unreachable!("only kernels follow bases on the device")
-            };
+            let bases =
+                end.bases.on_host.as_ref().expect("only kernels follow bases on the device");
             let base = bases[(end.first_base + sum.bases + base) as usize].address;
             base.wrapping_add_signed(end.offset.wrapping_add(sum.bytes).wrapping_add(offset))
         });
@@ -213,7 +229,7 @@ impl Nest {
         let Some(lookup @ Lookup { table: IdTable::Listed(ids), .. }) = &self.ends[side].ids else {
             return;
         };
-        if ids.contains(&-1) {
+        if ids.iter().take(2).any(|&id| id < 0) {
             return;
         }
         let [first, second] = [0, 1].map(|index| lookup.resolve(ids[index.min(ids.len() - 1)]));
@@ -221,7 +237,8 @@ impl Nest {
         let spacing = Step { bases, bytes: second.1 - first.1, ids: 0 };
         let is_regular = ids.iter().zip(0..).all(|(&id, index)| {
             let step = spacing.times(index);
-            lookup.resolve(id) == (first.0 + step.bases, first.1.wrapping_add(step.bytes))
+            id >= 0
+                && lookup.resolve(id) == (first.0 + step.bases, first.1.wrapping_add(step.bytes))
         });
         if is_regular {
             for step in self.loops.iter_mut().map(|level| &mut level.steps[side]) {
@@ -233,10 +250,9 @@ impl Nest {
         }
     }
 
-    /// Orders the loops so that `side` is walked by rising address. With no side, the loops that
-    /// are tight on either go inside, so that both are covered in compact patches.
-    pub fn ordered_for(mut self, side: Option<usize>) -> Self {
-        let distance = |level: &Loop, side: usize| match (level.steps[side], &self.ends[side].ids) {
+    /// Orders the loops so that `side` is walked by rising address.
+    pub fn ordered_for(mut self, side: usize) -> Self {
+        let distance = |level: &Loop| match (level.steps[side], &self.ends[side].ids) {
             (Step { ids: ids @ 1.., .. }, Some(lookup)) if lookup.block_base_step == 0 => {
                 (0, lookup.spacing.saturating_mul(ids))
             }
@@ -245,10 +261,42 @@ impl Nest {
             }
             (step, _) => (step.bases, step.bytes.unsigned_abs()),
         };
-        self.loops.sort_by_key(|level| {
-            let [src, dst] = [0, 1].map(|side| distance(level, side));
-            (side.map_or(src.min(dst), |side| [src, dst][side]), dst)
+        self.loops.sort_by_key(distance);
+        self.join_loops();
+        self
+    }
+
+    /// For short runs on the device: cuts the source's and the destination's innermost loops into a
+    /// small tile and puts that inside the rest, so that a warp's accesses are close on both sides.
+    pub fn tiled(mut self) -> Self {
+        let sides = match self.run_bytes {
+            // One load and one store of a warp then cover whole 256-byte granules.
+            ..256 => [2, 2],
+            256..1024 => [4, 8],
+            _ => return self,
+        };
+        let is_tight =
+            |level: &Loop, side: usize| level.steps[side] == Step::of_bytes(self.run_bytes as i64);
+        let [Some(src), Some(0)] =
+            [0, 1].map(|side| self.loops.iter().position(|level| is_tight(level, side)))
+        else {
+            return self;
+        };
+        if self.levels().count() + 2 > MAX_LOOPS {
+            return self;
+        }
+        let tile = [(0, sides[1]), (src, sides[0])].map(|(level, most): (usize, u64)| {
+            let whole = self.loops[level];
+            let extent =
+                (1..=most).rev().find(|&part| whole.extent.is_multiple_of(part)).unwrap_or(1);
+            self.loops[level] = Loop {
+                extent: whole.extent / extent,
+                steps: whole.steps.map(|step| step.times(extent)),
+            };
+            Loop { extent, ..whole }
         });
+        self.loops.splice(..0, tile);
+        self.loops.retain(|level| level.extent > 1);
         self.join_loops();
         self
     }

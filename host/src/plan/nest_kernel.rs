@@ -8,7 +8,7 @@ use kvferry_kernels::movement::{self as kernel, NEST, Table};
 
 use super::ids::Unit;
 use super::launch::{Budget, Grid};
-use super::nest::{Bases, IdTable, Nest};
+use super::nest::{Base, IdTable, Nest};
 use super::program::{Program, Report};
 use super::transfer::Work;
 use crate::Result;
@@ -63,7 +63,12 @@ impl Template {
 
 fn end(nest: &Nest, side: usize, program: &mut Program) -> kernel::End {
     let end = &nest.ends[side];
-    let mut params = kernel::End { offset: end.offset as u64, ..Zeroable::zeroed() };
+    let mut params = kernel::End {
+        offset: end.offset as u64,
+        block_slots: Divisor::new(1),
+        id_limit: 1,
+        ..Zeroable::zeroed()
+    };
     if let Some(lookup) = &end.ids {
         (params.ids, params.id_bytes) = match &lookup.table {
             IdTable::Listed(ids) => (program.add_half_words(ids), 4),
@@ -75,21 +80,24 @@ fn end(nest: &Nest, side: usize, program: &mut Program) -> kernel::End {
         params.block_base_step = lookup.block_base_step;
         params.id_limit = lookup.limit;
     }
-    match &end.bases {
-        Bases::OnDevice(table) => params.bases = Table::foreign(table + end.first_base * 8),
-        Bases::Listed(bases) => {
-            let mut addresses = bases
-                .iter()
-                .skip(end.first_base as usize)
-                .map(|base| base.address.wrapping_add(base.kernel_offset));
-            if params.block_base_step == 0
-                && nest.levels().all(|level| level.steps[side].bases == 0)
-            {
-                params.offset = params.offset.wrapping_add(addresses.next().unwrap_or(0));
-            } else {
-                params.bases = Table::own(program.words.len());
-                program.words.extend(addresses);
-            }
+    let is_one_base =
+        params.block_base_step == 0 && nest.levels().all(|level| level.steps[side].bases == 0);
+    let mut listed = end
+        .bases
+        .on_host
+        .as_deref()
+        .unwrap_or_default()
+        .iter()
+        .skip(end.first_base as usize)
+        .map(Base::for_kernels);
+    match end.bases.on_device {
+        _ if is_one_base && end.bases.on_host.is_some() => {
+            params.offset = params.offset.wrapping_add(listed.next().unwrap_or(0))
+        }
+        Some(table) => params.bases = Table::foreign(table + end.first_base * 8),
+        None => {
+            params.bases = Table::own(program.words.len());
+            program.words.extend(listed);
         }
     }
     params

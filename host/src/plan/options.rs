@@ -74,8 +74,9 @@ impl Options {
         self
     }
 
-    /// Keeps kernels to this many SMs, at least 1. By default, work of over 256 KiB that crosses
-    /// the host link gets 4 (8 with the portable kernels), and other work gets them all.
+    /// Keeps kernels to this many SMs, at least 1. By default, a kernel that moves over 256 KiB
+    /// gets 4 from the host and 2 to it (8 with the portable kernels), the staged route
+    /// gets 16, and other work gets them all.
     pub fn max_sms(mut self, sms: u32) -> Self {
         self.max_sms = Some(sms);
         self

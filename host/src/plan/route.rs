@@ -4,15 +4,15 @@ use super::launch::Hardware;
 use super::place::Places;
 use crate::{Error, Options, Result, Route};
 
-/// From this length, a batch of copies outruns a kernel across the link.
-pub const LONG_RUN_IN_BATCH: u64 = 512 << 10;
+/// From this length, a batch of copies keeps up with a kernel across the link.
+pub const LONG_RUN_IN_BATCH: u64 = 256 << 10;
 /// The same, where every run costs a driver call.
 const LONG_RUN_IN_LOOP: u64 = 4 << 20;
 /// Below this total, a copy engine's start-up costs more than its higher rate saves.
 const SMALL_TOTAL: u64 = 1 << 20;
 
 /// From this width, a 2D copy fills the link.
-const WIDE_ROW: u64 = 2048;
+const WIDE_ROW: u64 = 512;
 /// Below this total, the staged route's second step costs more than its DMAs save.
 const SMALL_STAGED_TOTAL: u64 = 8 << 20;
 /// Staging pays for pageable memory once it saves this many copies for each that is left.

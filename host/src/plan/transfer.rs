@@ -5,8 +5,8 @@ use std::ops::Range;
 use kvferry_kernels::divisor::Divisor;
 
 use super::geometry::Geometry;
-use super::ids::{self, IdList, PADDING, Unit};
-use super::nest::{Bases, End, IdTable, Lookup, Loop, Nest, Step};
+use super::ids::{self, IdList, Unit};
+use super::nest::{End, IdTable, Lookup, Loop, Nest, Step};
 use super::overlap;
 use super::runs::intersect;
 use crate::error::{check_equal, check_range};
@@ -53,7 +53,7 @@ pub fn plan(pools: [&Geometry; 2], request: &Request) -> Result<Work> {
     let src = src_list.checked(*unit, Side::Source, frame.id_limits[0])?;
     let dst = dst_list.checked(*unit, Side::Destination, frame.id_limits[1])?;
 
-    let is_one_pool = std::ptr::eq(pools[0], pools[1]) || pools[0] == pools[1];
+    let is_one_pool = pools[0].is_same_as(pools[1]);
     if let Some(dst) = &dst {
         let is_same_memory = is_one_pool
             && [&frame.layers, &frame.heads].iter().all(|[from, to]| intersect(from, to));
@@ -96,8 +96,7 @@ pub fn plan(pools: [&Geometry; 2], request: &Request) -> Result<Work> {
         }
     };
 
-    let has_hidden_addresses =
-        unchecked_ids.is_some() || matches!(pools[1].bases, Bases::OnDevice(_));
+    let has_hidden_addresses = unchecked_ids.is_some() || pools[1].bases.on_host.is_none();
     if has_hidden_addresses && !pools[1].is_injective {
         let expected =
             "nested, so that no two elements can share a byte, when tables are on the device";
@@ -250,7 +249,7 @@ impl<'a> Frame<'a> {
         } else {
             token.times(piece_tokens as u64)
         };
-        let mut lookup = Lookup {
+        let lookup = Lookup {
             table,
             limit: self.id_limits[side],
             block_slots: if self.unit == Unit::Block { 1 } else { pool.shape.tokens as u32 },
@@ -259,33 +258,8 @@ impl<'a> Frame<'a> {
             token_stride: token.bytes,
             spacing: spacing.bytes.unsigned_abs(),
         };
-        let bases = used_bases(pool, &mut lookup).unwrap_or_else(|| pool.bases.clone());
+        let bases = pool.bases.clone();
         let offset = first.bytes.wrapping_add_unsigned(pool.origin);
         End { bases, first_base: first.bases, offset, ids: Some(lookup), span: pool.span() }
     }
-}
-
-/// Where each block has parts of its own, keeps those of the blocks in use and renumbers the ids,
-/// so that a plan's tables do not grow with the pool.
-fn used_bases(pool: &Geometry, lookup: &mut Lookup) -> Option<Bases> {
-    let (Bases::Listed(bases), IdTable::Listed(ids)) = (&pool.bases, &lookup.table) else {
-        return None;
-    };
-    let (row, slots) = (lookup.block_base_step as usize, lookup.block_slots as i32);
-    let is_outermost = row * pool.shape.blocks == bases.len();
-    if !is_outermost || ids.len() > pool.shape.blocks {
-        return None;
-    }
-    let (mut used, mut last_block) = (Vec::new(), None);
-    let renumber = |&id: &i32| {
-        if id == PADDING {
-            return id;
-        }
-        if last_block.replace(id / slots) != Some(id / slots) {
-            used.extend_from_slice(&bases[(id / slots) as usize * row..][..row]);
-        }
-        (used.len() / row - 1) as i32 * slots + id % slots
-    };
-    lookup.table = IdTable::Listed(ids.iter().map(renumber).collect());
-    (!used.is_empty()).then(|| Bases::Listed(used.into()))
 }

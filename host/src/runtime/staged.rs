@@ -16,9 +16,13 @@ use crate::driver::Function;
 use crate::plan::dma::{self, Legs};
 use crate::plan::launch::Budget;
 use crate::plan::nest_kernel::Template;
+use crate::plan::place::Places;
 use crate::plan::program::Program;
 use crate::plan::walk::Slice;
 use crate::{Options, Result, Route, Stream};
+
+/// Far ahead of the link, yet slow enough not to starve a memory-bound neighbour.
+const DEFAULT_SMS: u32 = 16;
 
 pub struct Staged {
     gpu: Gpu,
@@ -41,7 +45,8 @@ impl Staged {
         options: &Options,
     ) -> Result<Self> {
         let (buffer_bytes, mut program) = (options.staging_buffer_bytes(), Program::default());
-        let budget = Budget::new(gpu.hardware(), options.max_sms, false);
+        let budget =
+            Budget::new(gpu.hardware(), options.max_sms.or(Some(DEFAULT_SMS)), [Places::DEVICE; 2]);
         let with_template = |legs: Legs| {
             Template::new(&legs.device, legs.chunk_runs(buffer_bytes), budget, &mut program)
                 .map(|template| (legs, template))

@@ -13,7 +13,7 @@ use crate::plan::launch::Grid;
 use crate::{DeviceBuffer, Event, Options, Plan, Result, Route, Stream, order};
 
 /// Blocks for each SM: many waves, so that losing an SM costs its share and not a whole wave.
-const COMPUTE_BLOCKS_PER_SM: u32 = 32;
+const COMPUTE_BLOCKS_PER_SM: u32 = 128;
 const READ_BLOCKS_PER_SM: u32 = 64;
 /// Makes a block of the compute-bound kernel last tens of microseconds, like a tile of a matmul.
 const COMPUTE_ROUNDS: u32 = 160;

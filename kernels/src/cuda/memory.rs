@@ -58,6 +58,38 @@ pub unsafe fn load_word_pair(pair: *const [u64; 2]) -> [u64; 2] {
     [first, second]
 }
 
+macro_rules! table_load {
+    ($(#[$doc:meta])* $name:ident, $type:ident, $class:ident) => {
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// If `active`, `entry` is aligned and readable.
+        #[inline(always)]
+        pub unsafe fn $name(entry: *const $type, active: bool) -> $type {
+            let mut value: $type = 0;
+            // SAFETY: the caller vouches for the address.
+            unsafe {
+                asm!(
+                    "{{ .reg .pred p; setp.ne.u32 p, {2}, 0;",
+                    concat!("@p ld.", stringify!($type), " {0}, [{1}]; }}"),
+                    inout($class) value, in(reg64) entry, in(reg32) active as u32,
+                    options(nostack, readonly),
+                );
+            }
+            value
+        }
+    };
+}
+
+table_load!(
+    /// Loads 64 bits from global memory or from the launch's parameters.
+    load_word, u64, reg64
+);
+table_load!(
+    /// Loads 32 bits from global memory or from the launch's parameters.
+    load_half_word, u32, reg32
+);
+
 /// Stores 16 bytes to global memory.
 ///
 /// # Safety

@@ -47,9 +47,15 @@ impl GpuTables {
         {
             lane.buffer = Buffer::new(runs.tiling());
         }
-        for first in runs.tiling().tasks(segments, warp::index_in_grid()) {
+        let mut tasks = runs.tiling().tasks(segments, warp::index_in_grid());
+        let mut move_from = |first| {
             lane.segment = runs.segment(self, segments, first, warp::lane());
             move_task(&mut lane, runs.tiling());
+        };
+        // Most warps have one task, which must not wait for all that is hoisted out of the loop.
+        if let Some(first) = tasks.next() {
+            move_from(first);
+            tasks.for_each(move_from);
         }
         // Shared memory goes to another block as soon as this one ends.
         #[cfg(feature = "hopper")]
@@ -74,6 +80,18 @@ impl Tables for GpuTables {
     fn half_word(&self, table: Table, index: u32) -> u32 {
         // SAFETY: the table is valid, by the contract of `new`.
         unsafe { self.entry::<u32>(table, index).read() }
+    }
+
+    #[inline(always)]
+    fn word_if(&self, table: Table, index: u32, active: bool) -> u64 {
+        // SAFETY: an active table is valid, by the contract of `new`.
+        unsafe { memory::load_word(self.entry(table, index), active) }
+    }
+
+    #[inline(always)]
+    fn half_word_if(&self, table: Table, index: u32, active: bool) -> u32 {
+        // SAFETY: an active table is valid, by the contract of `new`.
+        unsafe { memory::load_half_word(self.entry(table, index), active) }
     }
 
     #[inline(always)]

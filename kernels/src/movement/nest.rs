@@ -27,7 +27,7 @@ pub struct End {
     pub offset: u64,
     /// Addresses to add the offset to, if there are several.
     pub bases: Table,
-    /// Signed ids of `id_bytes` each, if there are any.
+    /// Signed ids of `id_bytes` each. With 0 bytes there is no table, and every id is 0.
     pub ids: Table,
     pub block_stride: u64,
     pub token_stride: u64,
@@ -96,35 +96,23 @@ impl Nest {
         positions
     }
 
-    /// The address on `SIDE`, unless its id says to skip the run.
+    /// Reports the id on `side` unless it is in range, or is padding.
     #[inline(always)]
-    fn address<const SIDE: usize>(
+    fn report_if_bad(
         &self,
         tables: &impl Tables,
+        side: usize,
         position: Position,
-        id: i64,
-    ) -> Option<u64> {
-        let end = &self.ends[SIDE];
-        let (mut offset, mut base) = (end.offset.wrapping_add(position.offset), position.base);
-        if end.ids.is_present() {
-            if id as u64 >= u64::from(end.id_limit) {
-                if self.report.is_present() && (id != -1 || self.allows_padding == 0) {
-                    let bad = BadId { value: id, position: position.id, side: SIDE as u32 + 1 };
-                    tables.report(tables.word(self.report, 0), bad);
-                }
-                return None;
-            }
-            let (block, token) = end.block_slots.div_rem(id as u32);
-            offset = offset
-                .wrapping_add(end.block_stride.wrapping_mul(block.into()))
-                .wrapping_add(end.token_stride.wrapping_mul(token.into()));
-            base += block * end.block_base_step;
+        entries: Entries,
+    ) {
+        let value = self.ends[side].id(entries);
+        let is_padding = value == -1 && self.allows_padding != 0;
+        if !self.ends[side].has_valid_id(entries) && !is_padding && self.report.is_present() {
+            tables.report(
+                tables.word(self.report, 0),
+                BadId { value, position: position.id, side: side as u32 + 1 },
+            );
         }
-        Some(offset.wrapping_add(if end.bases.is_present() {
-            tables.word(end.bases, base)
-        } else {
-            0
-        }))
     }
 }
 
@@ -139,14 +127,63 @@ impl Loop {
     }
 }
 
+/// What one side reads from its tables before it knows its id.
+#[derive(Clone, Copy)]
+struct Entries {
+    id_halves: [u32; 2],
+    base: u64,
+}
+
 impl End {
     #[inline(always)]
-    fn id(&self, tables: &impl Tables, position: Position) -> i64 {
-        match self.id_bytes {
-            4 => (tables.half_word(self.ids, position.id) as i32).into(),
-            8 => tables.word(self.ids, position.id) as i64,
-            _ => 0,
+    fn read(&self, tables: &impl Tables, position: Position) -> Entries {
+        let first = position.id * (self.id_bytes / 4);
+        Entries {
+            id_halves: [
+                tables.half_word_if(self.ids, first, self.id_bytes != 0),
+                tables.half_word_if(self.ids, first + 1, self.id_bytes == 8),
+            ],
+            base: tables.word_if(
+                self.bases,
+                position.base,
+                self.bases.is_present() & (self.block_base_step == 0),
+            ),
         }
+    }
+
+    #[inline(always)]
+    fn id(&self, Entries { id_halves: [low, high], .. }: Entries) -> i64 {
+        if self.id_bytes == 8 {
+            i64::from(high) << 32 | i64::from(low)
+        } else {
+            (low as i32).into()
+        }
+    }
+
+    /// A negative 32-bit id is above every limit when taken as unsigned.
+    #[inline(always)]
+    fn has_valid_id(&self, Entries { id_halves: [low, high], .. }: Entries) -> bool {
+        (low < self.id_limit) & (high == 0)
+    }
+
+    /// Two terms of the address, the second of which may be a load that is still under way.
+    #[inline(always)]
+    fn terms(&self, tables: &impl Tables, position: Position, entries: Entries) -> [u64; 2] {
+        let (block, token) = self.block_slots.div_rem(entries.id_halves[0]);
+        let known = self
+            .offset
+            .wrapping_add(position.offset)
+            .wrapping_add(entries.base)
+            .wrapping_add(self.block_stride.wrapping_mul(block.into()))
+            .wrapping_add(self.token_stride.wrapping_mul(token.into()));
+        [
+            known,
+            tables.word_if(
+                self.bases,
+                position.base + block * self.block_base_step,
+                self.block_base_step != 0,
+            ),
+        ]
     }
 }
 
@@ -165,10 +202,17 @@ impl<T: Tables> Runs<T> for Nest {
     fn locate(&self, tables: &T, segment: u32) -> (Run, u32) {
         let (run, part) = self.run_segments.div_rem(segment);
         let [from, to] = self.positions(self.first_run + run);
-        let ids = (self.ends[0].id(tables, from), self.ends[1].id(tables, to));
-        match (self.address::<0>(tables, from, ids.0), self.address::<1>(tables, to, ids.1)) {
-            (Some(src), Some(dst)) => (Run { src, dst, bytes: self.run_bytes }, part),
-            _ => (Run::default(), 0),
+        // Both sides' loads are issued before either is used: each can be a miss to DRAM.
+        let [src, dst] = &self.ends;
+        let entries = (src.read(tables, from), dst.read(tables, to));
+        if !(src.has_valid_id(entries.0) & dst.has_valid_id(entries.1)) {
+            core::hint::cold_path();
+            self.report_if_bad(tables, 0, from, entries.0);
+            self.report_if_bad(tables, 1, to, entries.1);
+            return (Run::default(), 0);
         }
+        let terms = [src.terms(tables, from, entries.0), dst.terms(tables, to, entries.1)];
+        let [src, dst] = terms.map(|[known, base]| known.wrapping_add(base));
+        (Run { src, dst, bytes: self.run_bytes }, part)
     }
 }

@@ -51,6 +51,14 @@ pub trait Tables {
     fn word_pair(&self, table: Table, index: u32) -> [u64; 2];
     /// Entry `index` of a table of 32-bit values.
     fn half_word(&self, table: Table, index: u32) -> u32;
+    /// [`word`](Self::word) if `active`, else 0. Unlike loads in branches, these overlap.
+    fn word_if(&self, table: Table, index: u32, active: bool) -> u64 {
+        if active { self.word(table, index) } else { 0 }
+    }
+    /// The same for [`half_word`](Self::half_word).
+    fn half_word_if(&self, table: Table, index: u32, active: bool) -> u32 {
+        if active { self.half_word(table, index) } else { 0 }
+    }
     /// Writes `bad` to the address that the launch was given for it.
     fn report(&self, address: u64, bad: BadId);
 }

@@ -34,6 +34,7 @@ pub fn all() -> impl Iterator<Item = Case> {
             context_is_left_alone;
         transfers: presets, permutes, mla_records, padded_pages, padding_slot, reblocking, resharding,
             within_one_pool, parts_in_allocations_of_their_own, more_blocks_than_a_grid_side,
+            a_pool_of_many_parts_may_go_before_its_work,
             pools_past_4_gib, empty_transfers, auto_picks_by_the_host_side, staging_is_capped, readme_example;
         random_transfers: between_any_memory, on_the_host, with_ids_on_the_device;
         bad_transfers: on_the_host, on_the_gpu;

@@ -1,7 +1,9 @@
 //! Transfers between the layouts that engines use.
 
 use kvferry::validate::{BlockFormat, Permutation, Piece, PoolSpecimen, Trial, compare};
-use kvferry::{Axis, Device, Layout, Options, Pool, Route, Shape, order, reshard_heads, transfer};
+use kvferry::{
+    Axis, Device, Graph, Layout, Options, Pool, Route, Shape, order, reshard_heads, transfer,
+};
 
 use crate::support::pools::{Move, SMALL, check_routes, pool};
 use crate::support::{Arena, Place, directions, routes, upload, via};
@@ -199,6 +201,21 @@ pub fn parts_in_allocations_of_their_own(device: &Device) {
             packed.assert_holds(&expected, (place, route));
         }
     }
+}
+
+pub fn a_pool_of_many_parts_may_go_before_its_work(device: &Device) {
+    let (shape, stream) = (Shape { blocks: 40, ..SMALL }, device.stream().unwrap());
+    let (src, dst) = (
+        pool(device, DOWN[0], shape, order::HND_STACK),
+        pool(device, Place::Registered, shape, order::NHD_STACK),
+    );
+    let work = Move { layers: [1..3, 0..2], ..Move::blocks(&src, &dst, &[39, 4, 17], &[8, 30, 0]) };
+    work.check(device, [DOWN[0], Place::Registered], &Options::new(), "tables on the device");
+    let plan = || work.transfer().plan(&via(Route::Kernel));
+    assert!(plan().unwrap().to_string().contains(" 32 bytes of tables"), "only the ids travel");
+    work.trial().verify(|| stream.scope(|scope| scope.enqueue(&plan()?))).unwrap();
+    let graph = Graph::capture(device, [&plan().unwrap()]).unwrap();
+    work.trial().verify(|| stream.scope(|scope| scope.replay(&graph))).unwrap();
 }
 
 pub fn more_blocks_than_a_grid_side(device: &Device) {
