@@ -48,8 +48,7 @@ macro_rules! from_integers {
     ($($integer:ty),*) => {$(
         impl From<&[$integer]> for Ids<'_> {
             fn from(ids: &[$integer]) -> Self {
-                let values = ids.iter().map(|&id| id as i64).collect();
-                Self { list: IdList::Listed { values, is_unsigned: <$integer>::MIN == 0 }, memory: None }
+                Self { list: IdList::listed(ids), memory: None }
             }
         }
 

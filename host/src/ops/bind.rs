@@ -39,17 +39,16 @@ pub fn bind<'a>(
     traffic.rectangles = dma::count(in_rows.iter()).rectangles;
     let fits_staging =
         work.nests.iter().all(|nest| nest.run_bytes <= options.staging_buffer_bytes());
-    let staging = host_side
-        .filter(|_| fits_staging)
-        .map(|side| (side, Vec::from_iter(for_dma.iter().map(|nest| Legs::new(nest, side)))));
-    traffic.staged =
-        staging.as_ref().map(|(_, legs)| dma::count(legs.iter().map(|legs| &legs.link)));
+    let staged_side = host_side.filter(|_| fits_staging);
+    traffic.staged = staged_side.map(|side| {
+        dma::count(Vec::from_iter(for_dma.iter().map(|nest| Legs::new(nest, side).link)).iter())
+    });
 
     let choice = match has_device_tables {
         true => route::choose_for_device_tables(options, &traffic, device.hardware())?,
         false => route::choose(options, &traffic, device.hardware())?,
     };
-    let plan = match (choice.route, staging) {
+    let plan = match (choice.route, staged_side) {
         _ if work.nests.is_empty() => {
             in_steps(device, choice, traffic, &work, |_, _| unreachable!("there is no nest"))
         }
@@ -66,7 +65,12 @@ pub fn bind<'a>(
                 budget,
             )?
         }
-        (Route::Staged, Some((side, legs))) => {
+        (Route::Staged, Some(side)) => {
+            let legs = work
+                .nests
+                .iter()
+                .map(|nest| Legs::new(&dma::with_rising_ids(nest, side), side))
+                .collect();
             let staged = Staged::new(device.gpu()?, legs, side, sides[side].clone(), options)?;
             Plan::new(device, choice, traffic, Arc::new(staged))
         }

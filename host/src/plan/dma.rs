@@ -1,8 +1,9 @@
 //! How nests suit the copy engines, directly or through a staging buffer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::nest::{Loop, Nest};
+use super::nest::{IdTable, Loop, Nest};
 use super::route::{Dma, LONG_RUN_IN_BATCH};
 
 /// The largest pitch that `cuMemcpy2DAsync` promises to take.
@@ -35,6 +36,22 @@ pub fn with_most_rows(nest: &Nest) -> Nest {
         reordered.loops[..=level].rotate_right(1);
     }
     reordered
+}
+
+/// The same work with the ids of `side` rising, so that neighbouring blocks become one DMA.
+pub fn with_rising_ids(nest: &Nest, side: usize) -> Nest {
+    let mut sorted = nest.clone();
+    let id_steps =
+        nest.levels().map(|level| level.steps.map(|step| step.ids)).filter(|ids| *ids != [0; 2]);
+    let tables = sorted.ends.each_mut().map(|end| end.ids.as_mut().map(|lookup| &mut lookup.table));
+    if let [Some(IdTable::Listed(src)), Some(IdTable::Listed(dst))] = tables
+        && id_steps.eq([[1, 1]])
+    {
+        let mut pairs: Vec<_> = src.iter().zip(dst.iter()).map(|(&src, &dst)| [src, dst]).collect();
+        pairs.sort_unstable_by_key(|pair| pair[side]);
+        [*src, *dst] = [0, 1].map(|side| Arc::new(pairs.iter().map(|pair| pair[side]).collect()));
+    }
+    sorted
 }
 
 pub fn count<'a>(nests: impl Iterator<Item = &'a Nest> + Clone) -> Dma {

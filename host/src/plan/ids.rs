@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::pairs::MAX_PAIRS;
 use crate::error::check_range;
@@ -30,10 +31,10 @@ impl Unit {
 /// Ids as the caller gave them.
 #[derive(Clone, Debug)]
 pub enum IdList {
-    /// If `is_unsigned`, the bits are those of a `u64`.
+    /// `oversized` is the position and value of the first id that does not fit in 32 bits.
     Listed {
-        values: Vec<i64>,
-        is_unsigned: bool,
+        values: Arc<Vec<i32>>,
+        oversized: Option<(usize, i128)>,
     },
     Range(Range<usize>),
     OnDevice {
@@ -44,6 +45,17 @@ pub enum IdList {
 }
 
 impl IdList {
+    pub fn listed<T: Copy + TryInto<i32> + TryInto<i128>>(ids: &[T]) -> Self {
+        let narrow = |&id: &T| TryInto::<i32>::try_into(id).ok();
+        let values: Vec<_> = ids.iter().map(|id| narrow(id).unwrap_or(i32::MIN)).collect();
+        let may_be_oversized = values.iter().fold(false, |any, &id| any | (id == i32::MIN));
+        let at = may_be_oversized.then(|| ids.iter().position(|id| narrow(id).is_none())).flatten();
+        Self::Listed {
+            values: Arc::new(values),
+            oversized: at.and_then(|at| Some((at, ids[at].try_into().ok()?))),
+        }
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Listed { values, .. } => values.len(),
@@ -53,7 +65,7 @@ impl IdList {
     }
 
     /// The ids, each below `limit`; `None` if they are on the device.
-    pub fn checked(&self, unit: Unit, side: Side, limit: u32) -> Result<Option<Vec<i32>>> {
+    pub fn checked(&self, unit: Unit, side: Side, limit: u32) -> Result<Option<Arc<Vec<i32>>>> {
         check_range(
             format_args!("the number of {side} {}s", unit.noun()),
             self.len(),
@@ -68,31 +80,21 @@ impl IdList {
             max: i128::from(limit) - 1,
         };
         match self {
-            Self::Listed { values, is_unsigned } => {
-                let least = if *is_unsigned { 0 } else { i64::from(least) };
-                let is_bad = |value: i64| {
-                    value.wrapping_sub(least) as u64 >= (i64::from(limit) - least) as u64
-                };
-                // One pass with no early exit, since this is much of a transfer's planning time.
-                let mut has_bad = false;
-                let ids = values
-                    .iter()
-                    .map(|&value| {
-                        has_bad |= is_bad(value);
-                        value as i32
-                    })
-                    .collect();
-                match has_bad.then(|| values.iter().position(|&value| is_bad(value))).flatten() {
-                    Some(at) if *is_unsigned => Err(refuse(at, (values[at] as u64).into())),
+            Self::Listed { oversized: Some((at, value)), .. } => Err(refuse(*at, *value)),
+            Self::Listed { values, .. } => {
+                let is_bad = |id: i32| (id < least) | (id >= limit as i32);
+                // With no early exit the first pass is vectorised.
+                let has_bad = values.iter().fold(false, |any, &id| any | is_bad(id));
+                match has_bad.then(|| values.iter().position(|&id| is_bad(id))).flatten() {
                     Some(at) => Err(refuse(at, values[at].into())),
-                    None => Ok(Some(ids)),
+                    None => Ok(Some(values.clone())),
                 }
             }
             Self::Range(range) if !range.is_empty() && range.end > limit as usize => {
                 let first_bad = range.start.max(limit as usize);
                 Err(refuse(first_bad - range.start, first_bad as i128))
             }
-            Self::Range(range) => Ok(Some(range.clone().map(|id| id as i32).collect())),
+            Self::Range(range) => Ok(Some(Arc::new(range.clone().map(|id| id as i32).collect()))),
             Self::OnDevice { .. } => Ok(None),
         }
     }

@@ -138,6 +138,8 @@ fn pick_on_gpu(options: &Options, traffic: &Traffic, hardware: Hardware) -> (Rou
         && staged.is_some_and(|staged| staged.fills_link(bytes, hardware))
     {
         (Route::Staged, "the host side's runs are long enough for a copy engine")
+    } else if rectangles == Some(1) {
+        (Route::CopyEngine, "one 2D copy moves it without an SM")
     } else {
         (Route::Kernel, "the runs are too short for a copy engine")
     }

@@ -1,6 +1,7 @@
 //! Checks a transfer between two pools, and writes it as nests.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use kvferry_kernels::divisor::Divisor;
 
@@ -57,7 +58,13 @@ pub fn plan(pools: [&Geometry; 2], request: &Request) -> Result<Work> {
     if let Some(dst) = &dst {
         let is_same_memory = is_one_pool
             && [&frame.layers, &frame.heads].iter().all(|[from, to]| intersect(from, to));
-        ids::check_unordered(src.as_deref(), dst, is_same_memory, *unit, frame.id_limits[1])?;
+        ids::check_unordered(
+            src.as_deref().map(Vec::as_slice),
+            dst,
+            is_same_memory,
+            *unit,
+            frame.id_limits[1],
+        )?;
     }
     let layers = request.by_layer.then(|| frame.layers[0].len());
     check_range(
@@ -114,10 +121,10 @@ pub fn plan(pools: [&Geometry; 2], request: &Request) -> Result<Work> {
     Ok(Work { nests, layers, unchecked_ids })
 }
 
-fn table(list: &IdList, checked: Option<Vec<i32>>) -> IdTable {
+fn table(list: &IdList, checked: Option<Arc<Vec<i32>>>) -> IdTable {
     match *list {
         IdList::OnDevice { address, id_bytes, .. } => IdTable::OnDevice { address, id_bytes },
-        _ => IdTable::Listed(checked.unwrap_or_default().into()),
+        _ => IdTable::Listed(checked.unwrap_or_default()),
     }
 }
 
