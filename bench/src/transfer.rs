@@ -12,7 +12,7 @@ use crate::table::{Table, rate, say, share};
 use crate::workload::label;
 
 /// Blocks and layers: Llama 70B's 32K tokens, then ten times the ids, then ten times the pieces.
-const PLANNED: [(usize, usize); 3] = [(2048, 80), (20_480, 80), (2048, 800)];
+const PLANNED: [(usize, usize); 4] = [(16, 80), (2048, 80), (20_480, 80), (2048, 800)];
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Job {

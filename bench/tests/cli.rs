@@ -5,7 +5,7 @@ use std::process::{Command, Output, Stdio};
 const SMALL: &str = "--num-blocks 2 --tokens-per-block 1 --warmup 0 --iters 1";
 
 fn without_gpu(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_bench"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry-bench"));
     command.args(arguments.split_whitespace()).env("CUDA_VISIBLE_DEVICES", "");
     command
 }

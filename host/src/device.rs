@@ -49,6 +49,22 @@ impl Device {
         Ok(Self { gpu: Some(Gpu::open(ordinal, options.portable_kernels)?) })
     }
 
+    /// Opens the GPU that the CUDA runtime would use on this thread: that of the current context,
+    /// which must be a primary one, or GPU 0 if there is none.
+    pub fn current() -> Result<Self> {
+        let Some(current) = Context::current()? else { return Self::open(0) };
+        let device = Self::open(current.ordinal)?;
+        if device.gpu()?.context() != current {
+            return Err(Error::invalid("the current context", "a private one", "a primary one"));
+        }
+        Ok(device)
+    }
+
+    /// Whether the driver has `cuMemcpyBatchAsync`. It opens no GPU, and is false with no driver.
+    pub fn has_batch_copy() -> bool {
+        driver::has_batch_copy()
+    }
+
     /// A device that moves host memory only, and never loads the driver.
     pub fn cpu() -> Self {
         Self { gpu: None }
@@ -115,7 +131,10 @@ impl Device {
     }
 
     pub(crate) fn gpu(&self) -> Result<Gpu> {
-        self.gpu.ok_or_else(|| Error::NoGpu { reason: "the device is the CPU".into() })
+        self.gpu.ok_or_else(|| Error::NoGpu {
+            reason: "the device is the CPU".into(),
+            has_driver: true,
+        })
     }
 
     pub(crate) fn hardware(&self) -> Option<Hardware> {

@@ -34,7 +34,7 @@ pub enum Error {
     /// The machine has no usable driver or GPU, or the device is [`Device::cpu`](crate::Device::cpu).
     #[error("no GPU: {reason}")]
     #[non_exhaustive]
-    NoGpu { reason: String },
+    NoGpu { reason: String, has_driver: bool },
 
     /// The GPU is older than Ampere.
     #[error("{name} has compute capability {major}.{minor}; kvferry needs 8.0 or later")]

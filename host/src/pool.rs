@@ -60,6 +60,11 @@ impl<'a> Pool<'a> {
         Ok(Self { inner: Arc::new(inner), memory: PhantomData })
     }
 
+    /// The device that does its transfers.
+    pub fn device(&self) -> &Device {
+        &self.inner.device
+    }
+
     /// Its layout.
     pub fn layout(&self) -> &Layout {
         &self.inner.layout

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::error::check_equal;
 use crate::plan::launch::{Budget, Grid};
+use crate::plan::place::Places;
 use crate::plan::program::Program;
 use crate::plan::route::{Choice, Traffic};
 use crate::runtime::kernel::Kernels;
@@ -127,7 +128,7 @@ impl Plan<'_> {
 
     /// Queues the work on `stream`, which may be under capture, and returns the route taken.
     ///
-    /// It does not wait for the GPU, unless the work touches pageable memory.
+    /// It does not wait for the GPU, unless the work is between the GPU and pageable memory.
     ///
     /// # Safety
     /// The plan's memory stays valid, and is not used in a conflicting way, until the work is
@@ -165,7 +166,15 @@ impl Plan<'_> {
                 stream.keep_in_graph((self.executor.clone(), self.pool_tables.clone()))?;
             }
             // SAFETY: the same contract.
-            unsafe { self.executor.clone().enqueue(&Queue { stream, is_capturing, layer_events }) }
+            let route = unsafe {
+                self.executor.clone().enqueue(&Queue { stream, is_capturing, layer_events })
+            }?;
+            // The driver waits for some copies of pageable memory. Waiting for all makes it a rule.
+            let places = self.traffic.places[0].and(self.traffic.places[1]);
+            if places.has(Places::PAGEABLE) && places.has(Places::DEVICE) && !is_capturing {
+                stream.synchronize()?;
+            }
+            Ok(route)
         })
     }
 }

@@ -7,9 +7,15 @@ use crate::shell::{self, cargo};
 
 pub fn run() -> Result<()> {
     shell::run(&mut cargo("fmt --all --check"))?;
-    shell::run(&mut cargo("clippy --locked --workspace --all-targets -- -D warnings"))?;
+    // A suite that a plain `cargo test` leaves out is not among all targets either.
+    for targets in ["--all-targets", "--test=*"] {
+        shell::run(cargo("clippy --locked --workspace").args([targets, "--", "-D", "warnings"]))?;
+    }
     for build in Build::all() {
         shell::run(build.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
     }
-    shell::run(cargo("doc --locked --no-deps --package kvferry").env("RUSTDOCFLAGS", "-D warnings"))
+    shell::run(
+        cargo("doc --locked --no-deps --package kvferry").env("RUSTDOCFLAGS", "-D warnings"),
+    )?;
+    crate::python::lint()
 }

@@ -1,9 +1,12 @@
 //! The project's build commands: `cargo xtask --help`.
 
 mod build_ptx;
+mod c_library;
+mod check_install;
 mod dist;
 mod lint;
 mod ptx;
+mod python;
 mod shell;
 mod test;
 mod tools;
@@ -23,12 +26,14 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
-    /// Run the CPU suite, and the GPU suite if there is a GPU.
+    /// Run the CPU suite and the bindings' tests, and the GPU suite if there is a GPU.
     Test,
-    /// Run rustfmt, clippy and rustdoc with warnings denied, on the GPU target too.
+    /// Run rustfmt, clippy (on the GPU target too), rustdoc, ruff and mypy, with warnings denied.
     Lint,
-    /// Build the programs to take to a GPU machine, in target/dist.
+    /// Build the benchmark, the C library, the wheel and the GPU test programs, in target/dist.
     Dist,
+    /// Install the last commit outside the checkout in every way, and run a transfer with each.
+    CheckInstall,
 }
 
 fn main() -> Result<ExitCode> {
@@ -40,6 +45,7 @@ fn main() -> Result<ExitCode> {
         Command::Test => test::run()?,
         Command::Lint => lint::run()?,
         Command::Dist => dist::run()?,
+        Command::CheckInstall => check_install::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

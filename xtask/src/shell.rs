@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -41,13 +42,27 @@ pub fn read(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-/// Runs a cargo build that was given `--message-format=json-render-diagnostics`, and returns the
-/// first file made for the target called `name`.
-pub fn artifact(cargo: &mut Command, name: &str) -> Result<PathBuf> {
-    read(cargo)?
-        .lines()
-        .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok())
-        .filter(|message| message["target"]["name"] == name)
+/// Runs a cargo build, and returns what it says it made.
+pub fn messages(cargo: &mut Command) -> Result<Vec<Value>> {
+    let output = read(cargo.arg("--message-format=json-render-diagnostics"))?;
+    Ok(output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
+}
+
+/// The first file made for the target of this name and kind.
+pub fn artifact(messages: &[Value], name: &str, kind: &str) -> Result<PathBuf> {
+    messages
+        .iter()
+        .filter(|message| message["target"]["name"] == name && message["target"]["kind"][0] == kind)
         .find_map(|message| message["filenames"][0].as_str().map(PathBuf::from))
-        .with_context(|| format!("cargo built nothing called {name}"))
+        .with_context(|| format!("cargo built no {kind} called {name}"))
+}
+
+/// Makes or empties a folder of the target directory.
+pub fn empty_folder(name: &str) -> Result<PathBuf> {
+    let folder = target_dir().join(name);
+    if folder.exists() {
+        std::fs::remove_dir_all(&folder)?;
+    }
+    std::fs::create_dir_all(&folder)?;
+    Ok(folder)
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo};
+use crate::{c_library, python};
 
 pub fn run() -> Result<()> {
     shell::run(&mut cargo("test --locked --workspace"))?;
@@ -11,9 +12,15 @@ pub fn run() -> Result<()> {
     let gpu_suite = "test --locked --workspace --test gpu";
     let device = shell::read(cargo(gpu_suite).args(["--quiet", "--", "--name-device"]))?;
     shell::run(&mut cargo(gpu_suite))?;
+    let why_not_run = device.trim().strip_prefix("no GPU: ");
+    if why_not_run.is_none() {
+        shell::run(&mut cargo("run --locked --package kvferry --example with_cudarc"))?;
+    }
+    c_library::test()?;
+    python::test()?;
 
-    println!("CPU suite: passed (unit tests, and the GPU cases on a simulated driver)");
-    match device.trim().strip_prefix("no GPU: ") {
+    println!("CPU suite: passed (unit tests, bindings, and the GPU cases on a simulated driver)");
+    match why_not_run {
         Some(reason) => println!("GPU suite: NOT RUN ({reason})"),
         None => println!("GPU suite: passed on {}", device.trim()),
     }

@@ -1,6 +1,7 @@
-//! Finds or installs what a PTX build needs beyond the Rust toolchain.
+//! Finds or installs what the commands need beyond the Rust toolchain.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
@@ -48,12 +49,24 @@ pub fn library_source() -> Result<PathBuf> {
 
 /// ptxas, from NVIDIA's wheel. It needs no GPU.
 pub fn ptxas() -> Result<PathBuf> {
-    let prefix = tools_dir().join(PTXAS_WHEEL.replace("==", "-"));
-    let ptxas = prefix.join("nvidia/cu13/bin/ptxas");
-    if !ptxas.is_file() {
-        let mut pip = command("python3");
-        pip.args(["-m", "pip", "install", "--quiet", "--no-deps", "--upgrade", "--target"]);
-        shell::run(pip.arg(&prefix).arg(PTXAS_WHEEL)).context("cannot install ptxas with pip")?;
+    Ok(pip_install(&format!("{PTXAS_WHEEL} --no-deps"))?.join("nvidia/cu13/bin/ptxas"))
+}
+
+/// `pip install`, into `folder`.
+pub fn pip(folder: &Path) -> Command {
+    let mut pip = command("python3");
+    pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]).arg(folder);
+    pip
+}
+
+/// The folder that holds `packages` for this Python. They are split at spaces, and installed once.
+pub fn pip_install(packages: &str) -> Result<PathBuf> {
+    let python = shell::read(command("python3").arg("--version"))?;
+    let name = format!("{} {packages}", python.trim());
+    let folder = tools_dir().join(name.replace(|c: char| !c.is_alphanumeric(), "-"));
+    if !folder.join("complete").is_file() {
+        shell::run(pip(&folder).args(packages.split(' '))).context("pip cannot install a tool")?;
+        std::fs::write(folder.join("complete"), "")?;
     }
-    Ok(ptxas)
+    Ok(folder)
 }

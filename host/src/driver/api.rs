@@ -73,6 +73,7 @@ driver_api! {
         cuGetProcAddress(name: *const c_char, function: *mut *mut c_void, version: i32, flags: u64);
         cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32);
         cuCtxGetCurrent(context: *mut Handle);
+        cuCtxGetDevice(device: *mut i32);
         cuCtxPushCurrent_v2(context: Handle);
         cuCtxPopCurrent_v2(context: *mut Handle);
         cuThreadExchangeStreamCaptureMode(mode: *mut u32);
@@ -128,6 +129,7 @@ pub fn api() -> Result<&'static Api> {
     let api = API.get_or_init(|| unsafe { Library::new(LIBRARY) }.ok().map(Api::new));
     api.as_ref().ok_or_else(|| Error::NoGpu {
         reason: format!("the NVIDIA driver ({LIBRARY}) cannot be loaded"),
+        has_driver: false,
     })
 }
 

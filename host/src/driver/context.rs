@@ -11,7 +11,7 @@ const STUB_LIBRARY: i32 = 34;
 const RELAXED_CAPTURE: u32 = 2;
 
 /// Retained until the process ends, as the CUDA runtime does, so it outlives every handle.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context {
     raw: Handle,
     pub ordinal: usize,
@@ -20,7 +20,10 @@ pub struct Context {
 impl Context {
     pub fn gpu_count() -> Result<usize> {
         api::api()?;
-        let no_gpu = || Error::NoGpu { reason: "the NVIDIA driver finds no device".into() };
+        let no_gpu = || Error::NoGpu {
+            reason: "the NVIDIA driver finds no device".into(),
+            has_driver: true,
+        };
         through_cust("cuInit", || cust::init(cust::CudaFlags::empty())).map_err(|error| {
             if matches!(error.driver_code(), Some(NO_DEVICE | STUB_LIBRARY)) {
                 no_gpu()
@@ -43,6 +46,19 @@ impl Context {
         // SAFETY: the pointer is to a local.
         unsafe { api::cuDevicePrimaryCtxRetain(&mut raw, device.as_raw()) }?;
         Ok((Self { raw, ordinal }, info))
+    }
+
+    /// The thread's current context, which need not be a primary one.
+    pub fn current() -> Result<Option<Self>> {
+        let (mut raw, mut device) = (0, 0);
+        // SAFETY: the pointer is to a local.
+        match unsafe { api::cuCtxGetCurrent(&mut raw) } {
+            Err(error) if error.driver_code() != Some(api::NOT_INITIALIZED) => return Err(error),
+            _ if raw == 0 => return Ok(None),
+            // SAFETY: the pointer is to a local.
+            _ => unsafe { api::cuCtxGetDevice(&mut device) }?,
+        }
+        Ok(Some(Self { raw, ordinal: device as usize }))
     }
 
     /// Runs `call` in this context, then puts the thread's own back.

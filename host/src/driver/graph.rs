@@ -49,7 +49,8 @@ impl Stream {
         Ok((status != 0).then_some(graph))
     }
 
-    pub(crate) fn is_capturing(&self) -> Result<bool> {
+    /// Whether its work is being captured in a graph rather than run.
+    pub fn is_capturing(&self) -> Result<bool> {
         Ok(self.captured_graph()?.is_some())
     }
 

@@ -45,6 +45,30 @@ impl Layout {
         Self::measured(shape, listed, axes.into_iter().zip(strides.iter().copied()).collect())
     }
 
+    /// The layout of arrays that share `extents` and byte `strides`, held in lists nested to these
+    /// `lengths`. `order` names the lists' axes before the `|`, and the arrays' after it.
+    pub fn of_arrays(
+        order: &str,
+        lengths: &[usize],
+        extents: &[usize],
+        strides: &[isize],
+        element_bytes: usize,
+    ) -> Result<Self> {
+        let (listed, strided) = split(order)?;
+        let named = |place| format!("the number of axes that `{order}` names for the {place}");
+        check_equal(named("lists, before a `|`,"), listed.len(), lengths.len())?;
+        check_equal(named("arrays"), strided.len(), extents.len())?;
+        let [blocks, layers, kv, tokens, heads, dim] = Axis::ALL.map(|axis| {
+            let mut given = listed.iter().chain(&strided).zip(lengths.iter().chain(extents));
+            given.find(|(other, _)| **other == axis).map_or(1, |(_, &extent)| extent)
+        });
+        Self::strided(
+            Shape { blocks, layers, kv, tokens, heads, dim, element_bytes },
+            order,
+            strides,
+        )
+    }
+
     /// Widens the stride of `axis` to `bytes`, as for padded pages, and packs the axes outside it.
     pub fn padded(mut self, axis: Axis, bytes: usize) -> Result<Self> {
         let Some(place) = self.strided.iter().position(|&(other, _)| other == axis) else {
@@ -115,15 +139,19 @@ impl fmt::Display for Layout {
     }
 }
 
-/// The listed axes and the strided ones, checked against `shape`.
+/// The listed axes and the strided ones.
+fn split(order: &str) -> Result<(Vec<Axis>, Vec<Axis>)> {
+    let axes = |names: &str| names.split_whitespace().map(str::parse).collect::<Result<Vec<_>>>();
+    let (listed, strided) = order.split_once('|').unwrap_or(("", order));
+    Ok((axes(listed)?, axes(strided)?))
+}
+
+/// [`split`], checked against `shape`.
 fn parse(shape: &Shape, order: &str) -> Result<(Vec<Axis>, Vec<Axis>)> {
     if ![1, 2, 4, 8].contains(&shape.element_bytes) {
         return Err(Error::invalid("the element size", shape.element_bytes, "1, 2, 4 or 8 bytes"));
     }
-    let axes =
-        |names: &str| names.split_whitespace().map(str::parse).collect::<Result<Vec<Axis>>>();
-    let (listed, strided) = order.split_once('|').unwrap_or(("", order));
-    let (listed, strided) = (axes(listed)?, axes(strided)?);
+    let (listed, strided) = split(order)?;
     for axis in Axis::ALL {
         let extent = shape.extent(axis);
         check_range(format_args!("the extent of {axis}"), extent, 0, Divisor::MAX as usize)?;

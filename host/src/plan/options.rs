@@ -1,9 +1,10 @@
 //! What a caller can ask of the planner.
 
 use std::fmt;
+use std::str::FromStr;
 
-use crate::Result;
 use crate::error::check_range;
+use crate::{Error, Result};
 
 const DEFAULT_STAGING_BYTES: usize = 64 << 20;
 const MIN_STAGING_BYTES: usize = 1024;
@@ -37,18 +38,32 @@ pub enum Route {
     Cpu,
 }
 
+const ROUTE_NAMES: [(Route, &str); 9] = [
+    (Route::Auto, "auto"),
+    (Route::Kernel, "kernel"),
+    (Route::CopyEngine, "copy_engine"),
+    (Route::Batch, "batch"),
+    (Route::BatchOrLoop, "batch_or_loop"),
+    (Route::Loop, "loop"),
+    (Route::Pitched, "pitched"),
+    (Route::Staged, "staged"),
+    (Route::Cpu, "cpu"),
+];
+
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Auto => "auto",
-            Self::Kernel => "kernel",
-            Self::CopyEngine => "copy_engine",
-            Self::Batch => "batch",
-            Self::BatchOrLoop => "batch_or_loop",
-            Self::Loop => "loop",
-            Self::Pitched => "pitched",
-            Self::Staged => "staged",
-            Self::Cpu => "cpu",
+        f.pad(ROUTE_NAMES[*self as usize].1)
+    }
+}
+
+impl FromStr for Route {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = ROUTE_NAMES.iter().find(|(_, other)| *other == name);
+        found.map(|&(route, _)| route).ok_or_else(|| {
+            let names = ROUTE_NAMES.map(|(_, name)| name).join(", ");
+            Error::invalid("the route", format_args!("`{name}`"), format_args!("one of {names}"))
         })
     }
 }

@@ -31,7 +31,7 @@ pub fn all() -> impl Iterator<Item = Case> {
             running_out_of_memory, scratch_is_bounded;
         streams: legacy_stream, batch_modes, capture, foreign_capture, tables_in_flight, stream_order,
             pageable_source_follows_the_stream, one_plan_on_two_streams, scope_waits_after_a_panic,
-            context_is_left_alone;
+            context_is_left_alone, owners_outlive_their_work;
         transfers: presets, permutes, mla_records, padded_pages, padding_slot, reblocking, resharding,
             within_one_pool, parts_in_allocations_of_their_own, more_blocks_than_a_grid_side,
             a_pool_of_many_parts_may_go_before_its_work,

@@ -1,6 +1,8 @@
 //! Streams, ordering and capture.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use kvferry::{Device, Error, Graph, Options, Route};
 
@@ -209,4 +211,28 @@ pub fn context_is_left_alone(device: &Device) {
             });
         });
     });
+}
+
+pub fn owners_outlive_their_work(device: &Device) {
+    let (stream, owner) = (device.stream().unwrap(), Arc::new(()));
+    let await_release = || {
+        let start = Instant::now();
+        while Arc::strong_count(&owner) > 1 {
+            assert!(start.elapsed() < Duration::from_secs(60), "the owner was never dropped");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    };
+    let stall = Stall::new(&stream);
+    stream.keep_alive(owner.clone()).unwrap();
+    stream.keep_alive(()).unwrap();
+    assert_eq!(Arc::strong_count(&owner), 2);
+    stall.release();
+    stream.synchronize().unwrap();
+    await_release();
+
+    let graph = ForeignGraph::capture(&stream, || stream.keep_alive(owner.clone()).unwrap());
+    device.release_scratch().unwrap();
+    assert_eq!(Arc::strong_count(&owner), 2);
+    drop(graph);
+    await_release();
 }

@@ -39,6 +39,7 @@ export! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: &mut Handle, _: i32) { *context = PRIMARY_CONTEXT }
+    fn cuCtxGetDevice(device: &mut i32) { *device = 0 }
     fn cuCtxPushCurrent_v2(context: Handle) { CONTEXTS.with_borrow_mut(|stack| stack.push(context)) }
 
     fn cuCtxPopCurrent_v2(context: &mut Handle) {

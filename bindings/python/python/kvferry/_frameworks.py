@@ -1,0 +1,73 @@
+"""What kvferry knows of PyTorch, CuPy and NumPy. It uses one only if the caller has imported it."""
+
+import sys
+from typing import Any
+
+_LEGACY_STREAM = 0
+_DLPACK_ON_GPU = (2, 13)  # CUDA and managed memory
+_DLPACK_NO_SYNC = -1
+
+
+def _is_torch(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def is_cupy(array: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+def export(array: Any) -> Any:
+    """A DLPack capsule, or None if `array` is no array. No stream is made to wait."""
+    if _is_torch(array):
+        # Unlike __dlpack__, this takes parameters, and tensors on a GPU that is not current.
+        try:
+            return sys.modules["torch"].utils.dlpack.to_dlpack(array)
+        except (BufferError, RuntimeError) as error:
+            raise TypeError(f"the tensor cannot be shared through DLPack: {error}") from error
+    if not hasattr(array, "__dlpack__"):
+        return None
+    on_gpu = array.__dlpack_device__()[0] in _DLPACK_ON_GPU
+    stream = _DLPACK_NO_SYNC if on_gpu else None
+    numpy = sys.modules.get("numpy")
+    # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
+    if numpy is not None and isinstance(array, numpy.ndarray) and array.dtype.isbuiltin == 2:
+        array = array.view(f"u{array.itemsize}")
+    try:
+        try:
+            return array.__dlpack__(stream=stream, max_version=(1, 0))
+        except TypeError:
+            return array.__dlpack__(stream=stream)
+    except BufferError as error:
+        raise TypeError(f"the array cannot be shared through DLPack: {error}") from error
+
+
+def stream_handle(stream: Any, gpu: int, for_cupy: bool) -> int:
+    """The handle of `stream` or, for None, of the current stream on `gpu`."""
+    if stream is None:
+        return _current_stream(gpu, for_cupy)
+    if isinstance(stream, int) and 0 <= stream < 1 << 64:
+        return stream
+    if hasattr(stream, "cuda_stream"):
+        handle, owner = stream.cuda_stream, getattr(stream, "device_index", gpu)
+    elif hasattr(stream, "ptr"):
+        handle, owner = stream.ptr, getattr(stream, "device_id", gpu)
+    elif hasattr(stream, "__cuda_stream__"):
+        handle, owner = stream.__cuda_stream__()[1], gpu
+    else:
+        raise TypeError(f"stream is {stream!r}, but must be a CUDA stream or its handle")
+    if owner not in (gpu, -1):
+        raise ValueError(f"stream is on GPU {owner}, but must be on GPU {gpu} with the arrays")
+    return int(handle)
+
+
+def _current_stream(gpu: int, for_cupy: bool) -> int:
+    if for_cupy:
+        return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return _LEGACY_STREAM
+    # The public call builds a Stream object, which takes longer than the rest of a transfer.
+    fast = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(fast(gpu) if fast else torch.cuda.current_stream(gpu).cuda_stream)

@@ -1,0 +1,140 @@
+//! Any library's array, through DLPack.
+
+use std::fmt::Display;
+
+use dlpack_ffi::{
+    DLDataType, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
+    DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_READ_ONLY, DLPACK_MAJOR_VERSION, DLTensor,
+};
+use kvferry::Memory;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::errors::wrong_type;
+use crate::frameworks::EXPORT;
+
+/// Keeps the array's memory alive.
+pub struct Array {
+    /// Left unconsumed, so that its own destructor lets go of the array.
+    capsule: Option<Py<PyCapsule>>,
+    /// Of the element at index 0.
+    pub address: usize,
+    pub extents: Vec<usize>,
+    /// In bytes, and 0 where the extent is 1.
+    pub strides: Vec<isize>,
+    pub element: DLDataType,
+    pub element_bytes: usize,
+    pub gpu: Option<usize>,
+    is_writable: bool,
+}
+
+impl Array {
+    pub fn new(what: impl Display, object: &Bound<PyAny>) -> PyResult<Self> {
+        let Ok(capsule) = EXPORT.call(object.py(), (object,))?.cast_into::<PyCapsule>() else {
+            return Err(wrong_type(what, object, "an array with __dlpack__"));
+        };
+        // SAFETY: by the protocol, a capsule's name gives the type that it points to, and a
+        // tensor's arrays are valid while the capsule lives.
+        unsafe {
+            let (tensor, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
+                Ok(pointer) => {
+                    let managed = pointer.cast::<DLManagedTensorVersioned>().as_ptr();
+                    let major = (*managed).version.major;
+                    if major != DLPACK_MAJOR_VERSION {
+                        let message = format!("{what} uses DLPack {major}, but must use 1");
+                        return Err(PyTypeError::new_err(message));
+                    }
+                    ((*managed).dl_tensor, (*managed).flags)
+                }
+                Err(_) => {
+                    let managed = capsule.pointer_checked(Some(c"dltensor"))?;
+                    (managed.cast::<DLManagedTensor>().read().dl_tensor, 0)
+                }
+            };
+            Self::describe(what, capsule.unbind(), &tensor, flags)
+        }
+    }
+
+    /// # Safety
+    /// `tensor` is the capsule's.
+    unsafe fn describe(
+        what: impl Display,
+        capsule: Py<PyCapsule>,
+        tensor: &DLTensor,
+        flags: u64,
+    ) -> PyResult<Self> {
+        let gpu = match tensor.device.device_type {
+            DLDeviceType::kDLCPU | DLDeviceType::kDLCUDAHost => None,
+            DLDeviceType::kDLCUDA | DLDeviceType::kDLCUDAManaged => {
+                Some(tensor.device.device_id as usize)
+            }
+            DLDeviceType(kind) => {
+                return Err(PyValueError::new_err(format!(
+                    "{what} is on a device of DLPack type {kind}, but must be on a CUDA GPU or the host"
+                )));
+            }
+        };
+        let bits = usize::from(tensor.dtype.bits) * usize::from(tensor.dtype.lanes);
+        if bits == 0 || bits % 8 != 0 {
+            let message = format!("{what} has elements of {bits} bits; view it as bytes");
+            return Err(PyTypeError::new_err(message));
+        }
+        let (rank, element_bytes) = (tensor.ndim.max(0) as usize, bits / 8);
+        let (mut extents, mut strides, mut packed) = (vec![0; rank], vec![0; rank], 1i64);
+        for axis in (0..rank).rev() {
+            // SAFETY: both arrays have an entry for each axis, though `strides` may be null.
+            let (extent, stride) = unsafe {
+                let stride =
+                    if tensor.strides.is_null() { packed } else { *tensor.strides.add(axis) };
+                (*tensor.shape.add(axis), stride)
+            };
+            extents[axis] = extent as usize;
+            if extent > 1 {
+                strides[axis] = (stride as isize).saturating_mul(element_bytes as isize);
+            }
+            packed = packed.saturating_mul(extent);
+        }
+        // Writing to a copy would lose the result.
+        let not_writable = DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED;
+        Ok(Self {
+            capsule: Some(capsule),
+            address: (tensor.data as usize).wrapping_add(tensor.byte_offset as usize),
+            extents,
+            strides,
+            element: tensor.dtype,
+            element_bytes,
+            gpu,
+            is_writable: flags & u64::from(not_writable) == 0,
+        })
+    }
+
+    /// From its lowest byte to its highest.
+    ///
+    /// # Safety
+    /// The array outlives every use of the result.
+    pub unsafe fn memory(&self) -> Memory<'static> {
+        let (mut before, mut len) = (0usize, self.element_bytes);
+        for (&extent, &stride) in self.extents.iter().zip(&self.strides) {
+            let reach = extent.saturating_sub(1).saturating_mul(stride.unsigned_abs());
+            before = before.saturating_add(if stride < 0 { reach } else { 0 });
+            len = len.saturating_add(reach);
+        }
+        let len = if self.extents.contains(&0) { 0 } else { len };
+        // SAFETY: the exporter vouches for the range, and the caller for the time.
+        let memory = unsafe { Memory::from_raw(self.address.wrapping_sub(before) as *mut u8, len) };
+        if self.is_writable { memory } else { memory.read_only() }
+    }
+}
+
+impl Drop for Array {
+    fn drop(&mut self) {
+        // On the library's background thread, PyO3 would put this off until the next call.
+        let capsule = self.capsule.take();
+        Python::try_attach(|_| drop(capsule));
+    }
+}
+
+pub fn place(gpu: Option<usize>) -> String {
+    gpu.map_or("the host".into(), |gpu| format!("GPU {gpu}"))
+}

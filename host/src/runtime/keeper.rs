@@ -1,0 +1,88 @@
+//! Keeps the owners of foreign memory alive until a stream has finished with it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Once;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::{Event, Result, Stream, driver};
+
+/// Polling spares each caller the system call that would wake the thread.
+const SWEEP_PERIOD: Duration = Duration::from_millis(50);
+
+type Owner = Box<dyn Send>;
+
+/// What one stream holds, oldest first.
+#[derive(Default)]
+struct Line {
+    held: VecDeque<(Event, Owner)>,
+    spare_events: Vec<Event>,
+}
+
+/// By GPU and stream handle.
+static LINES: Mutex<BTreeMap<(usize, usize), Line>> = Mutex::new(BTreeMap::new());
+
+impl Line {
+    /// The caller drops them, with the lock released: an owner's drop may wait for another lock.
+    fn take_finished(&mut self, most: usize) -> Vec<Owner> {
+        let mut finished = Vec::new();
+        while finished.len() < most {
+            let is_done = |(event, _): &mut (Event, Owner)| event.is_done() == Ok(true);
+            let Some((event, owner)) = self.held.pop_front_if(is_done) else { break };
+            self.spare_events.push(event);
+            finished.push(owner);
+        }
+        finished
+    }
+}
+
+fn sweep_forever() {
+    loop {
+        std::thread::sleep(SWEEP_PERIOD);
+        let mut finished = Vec::new();
+        LINES.lock().retain(|_, line| {
+            let was_in_use = !line.held.is_empty();
+            finished.extend(line.take_finished(usize::MAX));
+            was_in_use
+        });
+        drop(finished);
+        driver::release_retired();
+    }
+}
+
+impl Stream {
+    /// Drops `owner` once the work queued so far has finished or, under capture, once the graph
+    /// has been destroyed. That happens in a later call or on a background thread.
+    ///
+    /// It is how a binding meets the contract of [`Plan::enqueue`](crate::Plan::enqueue) without
+    /// waiting. If it fails, it has waited for the stream or leaked `owner`.
+    pub fn keep_alive(&self, owner: impl Send + 'static) -> Result<()> {
+        static SWEEPER: Once = Once::new();
+        SWEEPER.call_once(|| {
+            // Without the thread, later calls still drop what has finished.
+            let _ = std::thread::Builder::new().name("kvferry".into()).spawn(sweep_forever);
+        });
+        if self.is_capturing() == Ok(true) {
+            return self.keep_in_graph(owner);
+        }
+        let mut lines = LINES.lock();
+        let line = lines.entry((self.context.ordinal, self.as_raw() as usize)).or_default();
+        let _finished = line.take_finished(2);
+        let event = line.spare_events.pop().map_or_else(|| Event::new(self.context), Ok);
+        match event.and_then(|event| self.record(&event).map(|()| event)) {
+            Ok(event) => {
+                line.held.push_back((event, Box::new(owner)));
+                drop(lines);
+                Ok(())
+            }
+            Err(error) => {
+                drop(lines);
+                if self.synchronize().is_err() {
+                    std::mem::forget(owner);
+                }
+                Err(error)
+            }
+        }
+    }
+}
