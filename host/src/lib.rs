@@ -48,4 +48,5 @@ pub use plan::order;
 pub use plan::shape::{Axis, Shape};
 pub use pool::Pool;
 pub use prepared::Plan;
+pub use runtime::keeper::Finish;
 pub use scope::Scope;

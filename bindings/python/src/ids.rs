@@ -5,6 +5,7 @@ use std::ops::Range;
 use dlpack_ffi::DLDataTypeCode;
 use kvferry::Ids;
 use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyRangeMethods, PyTuple};
 
@@ -17,6 +18,9 @@ const MAX_IDS: usize = 1 << 28;
 /// The ids, and their array if the GPU will read it.
 pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<Array>)> {
     let listed = if let Ok(list) = given.cast::<PyList>() {
+        if let Some(plain) = plain_integers(list) {
+            return Ok(((&plain).into(), None));
+        }
         integers(what, list.iter())?
     } else if let Ok(tuple) = given.cast::<PyTuple>() {
         integers(what, tuple.iter())?
@@ -28,6 +32,22 @@ pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<A
         return Err(wrong_type(what, given, "a list, a range or an array of integers"));
     };
     Ok(((&listed).into(), None))
+}
+
+/// The usual list: nothing but `int`s of 32 bits. PyO3's iterator is several times slower.
+fn plain_integers(list: &Bound<PyList>) -> Option<Vec<i32>> {
+    let mut values = vec![0; list.len()];
+    for (at, value) in values.iter_mut().enumerate() {
+        let mut overflow = 0;
+        // SAFETY: the GIL is held and no Python code runs, so the list keeps its length and items.
+        let number = unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), at as isize);
+            (ffi::PyLong_CheckExact(item) != 0)
+                .then(|| ffi::PyLong_AsLongAndOverflow(item, &mut overflow))?
+        };
+        *value = i32::try_from(number).ok().filter(|_| overflow == 0)?;
+    }
+    Some(values)
 }
 
 fn integers<'py>(
@@ -90,7 +110,12 @@ fn from_array(what: &str, array: Array) -> PyResult<(Ids<'static>, Option<Array>
             Ids::from(&Vec::from_iter((0..count).map(id)))
         }};
     }
+    let is_slice = stride == 8 && array.address.is_multiple_of(8);
     let ids = match (array.element_bytes, is_signed) {
+        (8, true) if is_slice => {
+            // SAFETY: these are the aligned, adjacent elements of a live host array of this type.
+            unsafe { std::slice::from_raw_parts(array.address as *const i64, count) }.into()
+        }
         (1, true) => read!(i8 => i32),
         (1, false) => read!(u8 => i32),
         (2, true) => read!(i16 => i32),

@@ -1,6 +1,6 @@
 //! Puts work on the caller's stream.
 
-use kvferry::{Device, Stream};
+use kvferry::{Device, Finish, Stream};
 use pyo3::prelude::*;
 
 use crate::errors::raise;
@@ -23,8 +23,6 @@ pub fn submit<T>(
     stream: &Stream,
     owners: impl Send + 'static,
     enqueue: impl FnOnce() -> kvferry::Result<T>,
-) -> kvferry::Result<T> {
-    let queued = enqueue();
-    let kept = stream.keep_alive(owners);
-    queued.and_then(|value| kept.map(|()| value))
+) -> kvferry::Result<Option<Finish>> {
+    enqueue().and(stream.keep_alive(owners))
 }

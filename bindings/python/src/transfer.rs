@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::{Device, Event, Ids, Options, Plan, Route, Stream, Transfer};
+use kvferry::{Device, Finish, Ids, Options, Plan, Route, Transfer};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
@@ -26,7 +26,7 @@ pub struct Work {
 
 enum Progress {
     Done,
-    Queued(Event),
+    Queued(Finish),
     Captured,
 }
 
@@ -48,7 +48,7 @@ impl Work {
     fn wait(&self, py: Python) -> PyResult<()> {
         match &self.progress {
             Progress::Done => {}
-            Progress::Queued(event) => py.detach(|| event.synchronize()).map_err(raise)?,
+            Progress::Queued(finish) => py.detach(|| finish.wait()).map_err(raise)?,
             Progress::Captured => {
                 return Err(PyRuntimeError::new_err(
                     "it was captured; wait for the graph's replay",
@@ -192,21 +192,14 @@ impl Call<'_, '_> {
                 return plan.run().map(|_| Work { plan, progress: Progress::Done });
             };
             // SAFETY: `submit` keeps the owners of all its memory until it is done.
-            queue::submit(stream, (caches, id_arrays), || unsafe { plan.enqueue(stream) })?;
-            Ok(Work { plan, progress: progress(src_pool.device(), stream, waits)? })
+            let finish =
+                queue::submit(stream, (caches, id_arrays), || unsafe { plan.enqueue(stream) })?;
+            if let Some(finish) = finish.as_ref().filter(|_| waits) {
+                finish.wait()?;
+            }
+            Ok(Work { plan, progress: finish.map_or(Progress::Captured, Progress::Queued) })
         });
         work.map_err(raise)
-    }
-}
-
-fn progress(device: &Device, stream: &Stream, waits: bool) -> kvferry::Result<Progress> {
-    if stream.is_capturing()? {
-        Ok(Progress::Captured)
-    } else if waits {
-        stream.synchronize().map(|()| Progress::Done)
-    } else {
-        let event = device.event()?;
-        stream.record(&event).map(|()| Progress::Queued(event))
     }
 }
 

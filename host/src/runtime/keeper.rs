@@ -1,7 +1,7 @@
 //! Keeps the owners of foreign memory alive until a stream has finished with it.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Once;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,10 +13,21 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
 type Owner = Box<dyn Send>;
 
+/// The end of some queued work. Unlike an [`Event`], it cannot be recorded again.
+#[derive(Clone, Debug)]
+pub struct Finish(Arc<Event>);
+
+impl Finish {
+    /// Waits for it.
+    pub fn wait(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+}
+
 /// What one stream holds, oldest first.
 #[derive(Default)]
 struct Line {
-    held: VecDeque<(Event, Owner)>,
+    held: VecDeque<(Arc<Event>, Owner)>,
     spare_events: Vec<Event>,
 }
 
@@ -28,9 +39,9 @@ impl Line {
     fn take_finished(&mut self, most: usize) -> Vec<Owner> {
         let mut finished = Vec::new();
         while finished.len() < most {
-            let is_done = |(event, _): &mut (Event, Owner)| event.is_done() == Ok(true);
+            let is_done = |(event, _): &mut (Arc<Event>, Owner)| event.is_done() == Ok(true);
             let Some((event, owner)) = self.held.pop_front_if(is_done) else { break };
-            self.spare_events.push(event);
+            self.spare_events.extend(Arc::into_inner(event));
             finished.push(owner);
         }
         finished
@@ -56,15 +67,16 @@ impl Stream {
     /// has been destroyed. That happens in a later call or on a background thread.
     ///
     /// It is how a binding meets the contract of [`Plan::enqueue`](crate::Plan::enqueue) without
-    /// waiting. If it fails, it has waited for the stream or leaked `owner`.
-    pub fn keep_alive(&self, owner: impl Send + 'static) -> Result<()> {
+    /// waiting. It returns the end of that work, or `None` under capture. If it fails outside a
+    /// capture, it has waited for the stream or leaked `owner`.
+    pub fn keep_alive(&self, owner: impl Send + 'static) -> Result<Option<Finish>> {
         static SWEEPER: Once = Once::new();
         SWEEPER.call_once(|| {
             // Without the thread, later calls still drop what has finished.
             let _ = std::thread::Builder::new().name("kvferry".into()).spawn(sweep_forever);
         });
         if self.is_capturing() == Ok(true) {
-            return self.keep_in_graph(owner);
+            return self.keep_in_graph(owner).map(|()| None);
         }
         let mut lines = LINES.lock();
         let line = lines.entry((self.context.ordinal, self.as_raw() as usize)).or_default();
@@ -72,9 +84,10 @@ impl Stream {
         let event = line.spare_events.pop().map_or_else(|| Event::new(self.context), Ok);
         match event.and_then(|event| self.record(&event).map(|()| event)) {
             Ok(event) => {
-                line.held.push_back((event, Box::new(owner)));
+                let event = Arc::new(event);
+                line.held.push_back((event.clone(), Box::new(owner)));
                 drop(lines);
-                Ok(())
+                Ok(Some(Finish(event)))
             }
             Err(error) => {
                 drop(lines);

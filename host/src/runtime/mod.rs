@@ -3,7 +3,7 @@
 pub mod cpu;
 pub mod engine;
 pub mod gpu;
-mod keeper;
+pub mod keeper;
 pub mod kernel;
 pub mod regions;
 mod ring;

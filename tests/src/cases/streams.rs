@@ -230,7 +230,9 @@ pub fn owners_outlive_their_work(device: &Device) {
     stream.synchronize().unwrap();
     await_release();
 
-    let graph = ForeignGraph::capture(&stream, || stream.keep_alive(owner.clone()).unwrap());
+    let graph = ForeignGraph::capture(&stream, || {
+        assert!(stream.keep_alive(owner.clone()).unwrap().is_none())
+    });
     device.release_scratch().unwrap();
     assert_eq!(Arc::strong_count(&owner), 2);
     drop(graph);

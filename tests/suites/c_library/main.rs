@@ -22,12 +22,13 @@ const IS_CHILD: &str = "KVFERRY_C_SUITE_CHILD";
 type Case = (&'static str, fn(&Library, &Device) -> Vec<i32>);
 
 /// Each checks its own bytes against an oracle, and returns the codes that it was given.
+/// Batches come last: the reference reports a failed one again at its next launch.
 const KVBM_CASES: [Case; 5] = [
     ("permutes", kvbm::permutes),
     ("vectorized_copies", kvbm::vectorized_copies),
-    ("batches", kvbm::batches),
     ("empty_and_null_input", kvbm::empty_and_null_input),
     ("capture", kvbm::capture),
+    ("batches", kvbm::batches),
 ];
 
 fn trial(name: String, runs: bool, case: impl FnOnce() + Send + 'static) -> Trial {

@@ -6,6 +6,7 @@ from typing import Any
 _LEGACY_STREAM = 0
 _DLPACK_ON_GPU = (2, 13)  # CUDA and managed memory
 _DLPACK_NO_SYNC = -1
+_USER_DEFINED_DTYPE = 2
 
 
 def _is_torch(array: Any) -> bool:
@@ -26,14 +27,15 @@ def export(array: Any) -> Any:
             return sys.modules["torch"].utils.dlpack.to_dlpack(array)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"the tensor cannot be shared through DLPack: {error}") from error
-    if not hasattr(array, "__dlpack__"):
+    numpy, stream = sys.modules.get("numpy"), None
+    if numpy is not None and isinstance(array, numpy.ndarray):
+        # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
+        if array.dtype.isbuiltin == _USER_DEFINED_DTYPE:
+            array = array.view(f"u{array.itemsize}")
+    elif not hasattr(array, "__dlpack__"):
         return None
-    on_gpu = array.__dlpack_device__()[0] in _DLPACK_ON_GPU
-    stream = _DLPACK_NO_SYNC if on_gpu else None
-    numpy = sys.modules.get("numpy")
-    # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
-    if numpy is not None and isinstance(array, numpy.ndarray) and array.dtype.isbuiltin == 2:
-        array = array.view(f"u{array.itemsize}")
+    elif array.__dlpack_device__()[0] in _DLPACK_ON_GPU:
+        stream = _DLPACK_NO_SYNC
     try:
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 0))
