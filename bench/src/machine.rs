@@ -98,6 +98,16 @@ impl Machine {
         Ok(())
     }
 
+    /// As [`require_room`](Self::require_room), for tensors that the host keeps working copies of,
+    /// and `scratch` on the device.
+    pub fn require_room_for_tensors(&self, bytes: u128, scratch: u128) -> Result<()> {
+        self.require_room(&[
+            (Place::Device, bytes),
+            (Place::Device, scratch),
+            (Place::Pageable, bytes.saturating_mul(2)),
+        ])
+    }
+
     /// A source and a destination of `bytes` each, or [`TooLarge`].
     pub fn specimens(&self, places: [Place; 2], bytes: u128) -> Result<[Specimen; 2]> {
         const OUT_OF_MEMORY: i32 = 2;

@@ -1,5 +1,7 @@
 //! Checks and times kvferry on this machine: `cargo run -p bench -- --help`.
 
+mod attention;
+mod conv;
 mod kv;
 mod machine;
 mod peers;
@@ -45,6 +47,10 @@ enum Command {
     Pitched(pitched::Arguments),
     /// Offloads, loads and reshards of real models, and their cost to the host and to other kernels.
     Transfer(transfer::Arguments),
+    /// Fused context attention against naive attention and an f64 oracle.
+    Attention(attention::Arguments),
+    /// NHWC convolution: v1, v2 and the tuned path.
+    Conv(conv::Arguments),
 }
 
 fn run() -> Result<()> {
@@ -67,6 +73,8 @@ fn run() -> Result<()> {
         Some(Command::Permute(arguments)) => permute::run(&machine, &arguments),
         Some(Command::Pitched(arguments)) => pitched::run(&machine, &arguments),
         Some(Command::Transfer(arguments)) => transfer::run(&machine, &arguments),
+        Some(Command::Attention(arguments)) => attention::run(&machine, &arguments),
+        Some(Command::Conv(arguments)) => conv::run(&machine, &arguments),
         None if has_kv_flags => kv::run(&machine, &cli.kv),
         None => tour::run(&machine),
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use kvferry::validate::Measurement;
+use kvferry::validate::{Measurement, Timing};
 
 /// Each column's heading and width. A negative width aligns it to the left.
 pub struct Table(&'static [(&'static str, isize)]);
@@ -46,4 +46,12 @@ pub fn rate(measurement: &Measurement) -> String {
 
 pub fn share(ratio: f64) -> String {
     format!("{ratio:.2}")
+}
+
+pub fn microseconds(timing: Timing) -> String {
+    format!("{:.1}", timing.median.as_secs_f64() * 1e6)
+}
+
+pub fn teraflops(operations: u64, timing: Timing) -> String {
+    format!("{:.1}", operations as f64 / timing.median.as_secs_f64() / 1e12)
 }

@@ -1,11 +1,13 @@
 //! `bench` with no arguments: every operation, checked and then timed.
 
 use anyhow::{Context, Result};
-use kvferry::validate::{BlockFormat, Harness, Measurement, Scenario, StridedRows};
-use kvferry::{Options, Route, Shape};
+use kvferry::validate::{
+    AttentionJob, BlockFormat, ConvJob, Harness, MaskPattern, Measurement, Scenario, StridedRows,
+};
+use kvferry::{AttentionShape, ConvKernel, ConvShape, Options, Route, Shape};
 
 use crate::machine::{Machine, skip_if_too_large};
-use crate::table::{Table, rate, say, share, size};
+use crate::table::{Table, microseconds, rate, say, share, size, teraflops};
 use crate::workload::{Arrangement, Direction, Workload, label};
 use crate::{permute, pitched, transfer};
 
@@ -15,6 +17,9 @@ const LLAMA_70B: Shape =
     Shape { blocks: 32, layers: 80, kv: 2, tokens: 16, heads: 8, dim: 128, element_bytes: 2 };
 const ROWS: StridedRows = StridedRows { layers: 32_768, blocks: 2, block: 1, block_bytes: 4096 };
 const TOKENS: usize = 4096;
+const ATTENTION: AttentionShape =
+    AttentionShape { batch: 2, heads: 8, kv_heads: 8, queries: 512, keys: 1024, dim: 128 };
+const CONV: ConvShape = ConvShape::new([4, 32, 32, 256], [256, 3, 3, 256]).padding([1, 1]);
 
 struct Tour<'a> {
     machine: &'a Machine,
@@ -28,7 +33,7 @@ pub fn run(machine: &Machine) -> Result<()> {
         say("Only host-to-host work can run. Every figure below is the CPU's.")?;
     }
     say(
-        "Each result is checked byte for byte. The ceiling is one contiguous copy of the same size.",
+        "Each copy is checked byte for byte. The ceiling is one contiguous copy of the same size.",
     )?;
     let table = Table::new(&[
         ("operation", -47),
@@ -42,7 +47,12 @@ pub fn run(machine: &Machine) -> Result<()> {
     tour.copies()?;
     tour.permutes()?;
     tour.pitched_copies()?;
-    tour.transfers()
+    tour.transfers()?;
+    if machine.has_gpu() {
+        tour.computations()
+    } else {
+        Ok(say("\nAttention and conv2d need a GPU.")?)
+    }
 }
 
 impl Tour<'_> {
@@ -120,6 +130,35 @@ impl Tour<'_> {
                 },
             );
         self.report("pitched", rows)
+    }
+
+    fn computations(&self) -> Result<()> {
+        let table = Table::new(&[
+            ("operation", -47),
+            ("on", -3),
+            ("check", -5),
+            ("us", 8),
+            ("TFLOP/s", 8),
+        ])?;
+        let report = |name: &str, operations, timing| {
+            table.row([name, "GPU", "ok", &microseconds(timing), &teraflops(operations, timing)])
+        };
+        for (name, mask) in [("dense mask", MaskPattern::Random), ("causal", MaskPattern::Causal)] {
+            let mut job = AttentionJob::new(ATTENTION);
+            job.mask = mask;
+            let measured = self.harness.attention(&job).context("attention")?;
+            report(
+                &format!("attention 2 x 8 x 512 x 1024 x 128, {name}"),
+                measured.operations,
+                measured.fused,
+            )?;
+        }
+        for measured in
+            self.harness.conv(&ConvJob::new(CONV), &[ConvKernel::Tuned]).context("conv2d")?
+        {
+            report("conv2d N=4 C=256 32x32", measured.operations, measured.timing)?;
+        }
+        Ok(())
     }
 
     fn transfers(&self) -> Result<()> {

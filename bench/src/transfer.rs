@@ -8,7 +8,7 @@ use kvferry::validate::{Harness, Measurement, Place, Scenario};
 use kvferry::{Options, Route};
 
 use crate::machine::{Machine, skip_if_too_large};
-use crate::table::{Table, rate, say, share};
+use crate::table::{Table, microseconds, rate, say, share};
 use crate::workload::label;
 
 /// Blocks and layers: Llama 70B's 32K tokens, then ten times the ids, then ten times the pieces.
@@ -167,9 +167,7 @@ fn planning(harness: &Harness) -> Result<()> {
     for (blocks, layers) in PLANNED {
         let cost = harness.planning(blocks, layers)?;
         let counts = [blocks, layers, cost.pieces, cost.table_bytes].map(|count| count.to_string());
-        table.row(
-            counts.into_iter().chain([format!("{:.1}", cost.timing.median.as_secs_f64() * 1e6)]),
-        )?;
+        table.row(counts.into_iter().chain([microseconds(cost.timing)]))?;
     }
     Ok(())
 }

@@ -123,3 +123,16 @@ impl<'m> Workload<'m> {
         self.trial().verify(copy).with_context(|| format!("{name} failed"))
     }
 }
+
+/// The operands of a computation.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Dtype {
+    F16,
+    Bf16,
+}
+
+impl From<Dtype> for kvferry::Element {
+    fn from(dtype: Dtype) -> Self {
+        if dtype == Dtype::F16 { Self::F16 } else { Self::Bf16 }
+    }
+}

@@ -50,6 +50,8 @@ fn gpu_work_without_a_gpu_is_a_one_line_error() {
         "permute",
         "pitched",
         "transfer",
+        "conv",
+        "attention 2 8 1024 512 128",
     ] {
         let (stdout, stderr) = finish(without_gpu(arguments), 1);
         assert!(
@@ -171,4 +173,19 @@ fn transfer_checks_every_job() {
     assert!(stdout.contains("h2d plain DMA") && stdout.contains("d2h staged"), "{stdout}");
     let (_, stderr) = finish(simulated("13000", "transfer --tokens 100"), 1);
     assert!(stderr.contains("modulo 64, is 36"), "{stderr}");
+}
+
+/// The simulator's tensor-core kernels write nothing, which is as wrong as a result can be.
+#[test]
+fn a_wrong_result_names_its_first_bad_element_and_fails() {
+    for (arguments, complaint) in [
+        ("attention 1 2 40 30 64", "output at sequence 0, head 0, query 0, element 0 is NaN"),
+        ("conv --input 1,5,5,8", "output at image 0, row 0, column 0, filter 0 is NaN"),
+        ("attention 1 2 40 30 60", "head size 60, modulo 8, is 4"),
+        ("attention 9999 999 9999 9999 64", "MiB of device memory"),
+        ("conv --input 1,5,5,8 --stride 0", "stride in height is 0"),
+    ] {
+        let (stdout, stderr) = finish(simulated("13000", arguments), 1);
+        assert!(stderr.contains(complaint) && !stdout.contains(" ok "), "{stdout}{stderr}");
+    }
 }

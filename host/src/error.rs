@@ -106,6 +106,11 @@ pub enum Error {
     #[error("byte {offset} is {found:#04x}, but should be {expected:#04x}")]
     #[non_exhaustive]
     WrongByte { offset: usize, found: u8, expected: u8 },
+
+    /// A check in [`validate`](crate::validate) found a wrong number.
+    #[error("{what} is {found}, but should be {expected}")]
+    #[non_exhaustive]
+    WrongValue { what: String, found: String, expected: String },
 }
 
 impl Error {

@@ -31,6 +31,8 @@ pub(crate) struct Inner {
     pub is_writable: bool,
     /// What `geometry.bases` has on the device. Freeing it waits for the kernels that read it.
     pub table: Option<Arc<DeviceBuffer>>,
+    /// Borrowed for as long as the pool says.
+    pub parts: Vec<Memory<'static>>,
     layout: Layout,
 }
 
@@ -55,8 +57,16 @@ impl<'a> Pool<'a> {
         let mut geometry = Geometry::new(&layout, bases);
         let table = upload_bases(device, &geometry, residence.places)?.map(Arc::new);
         geometry.bases.on_device = table.as_ref().map(|table| table.memory().address());
-        let inner =
-            Inner { table, device: device.clone(), geometry, residence, is_writable, layout };
+        let parts = parts.into_iter().map(Memory::unbound).collect();
+        let inner = Inner {
+            table,
+            device: device.clone(),
+            geometry,
+            residence,
+            is_writable,
+            parts,
+            layout,
+        };
         Ok(Self { inner: Arc::new(inner), memory: PhantomData })
     }
 

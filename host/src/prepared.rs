@@ -25,6 +25,8 @@ pub struct Plan<'a> {
     /// The last launch's grid, and the bytes of the plan's own tables.
     launch: Option<(Grid, usize)>,
     layers: Option<usize>,
+    /// What it computes, if it is no copy.
+    summary: Option<String>,
     /// The pools' tables of addresses, which its kernels read.
     pool_tables: [Option<Arc<DeviceBuffer>>; 2],
     pub(crate) executor: Arc<dyn Executor>,
@@ -44,6 +46,7 @@ impl Plan<'_> {
             traffic,
             launch: None,
             layers: None,
+            summary: None,
             pool_tables: [None, None],
             executor,
             memory: PhantomData,
@@ -76,6 +79,10 @@ impl Plan<'_> {
         Self { layers, ..self }
     }
 
+    pub(crate) fn summarised(self, summary: String) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
     pub(crate) fn keeping(self, pool_tables: [Option<Arc<DeviceBuffer>>; 2]) -> Self {
         Self { pool_tables, ..self }
     }
@@ -99,7 +106,8 @@ impl Plan<'_> {
         self.choice.reason
     }
 
-    /// The bytes that one run moves if no id on the device is skipped; 0 if sizes are on the device.
+    /// The bytes that one run moves if no id on the device is skipped. It is 0 if sizes are on the device,
+    /// and for a plan that computes.
     pub fn bytes(&self) -> u64 {
         self.traffic.bytes
     }
@@ -186,10 +194,14 @@ impl fmt::Display for Plan<'_> {
             write!(f, "{bytes} bytes in ")?;
         }
         let noun = if runs == 1 { "run" } else { "runs" };
-        write!(f, "{runs} {noun} from {src} to {dst} memory: {}", self.route())?;
+        match &self.summary {
+            Some(summary) => f.write_str(summary)?,
+            None => write!(f, "{runs} {noun} from {src} to {dst} memory: {}", self.route())?,
+        }
         if let Some((Grid { blocks, threads, .. }, table_bytes)) = self.launch {
-            let build = self.device.kernel_build().unwrap_or_default();
-            write!(f, " ({build}, {blocks} x {threads} threads, {table_bytes} bytes of tables)")?;
+            let build = self.device.kernel_build().filter(|_| self.summary.is_none());
+            let build = build.map_or(String::new(), |build| format!("{build}, "));
+            write!(f, " ({build}{blocks} x {threads} threads, {table_bytes} bytes of tables)")?;
         }
         if let Some(layers) = self.layers {
             write!(f, " in {layers} layers")?;

@@ -6,14 +6,19 @@
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch, stdarch_nvptx))]
 
+pub mod attention;
 #[cfg(all(target_arch = "nvptx64", feature = "canary"))]
 mod canary;
+pub mod conv;
 #[cfg(target_arch = "nvptx64")]
 pub mod cuda;
 pub mod divisor;
 pub mod manifest;
 pub mod movement;
 pub mod neighbour;
+#[cfg(target_arch = "nvptx64")]
+pub mod staging;
+pub mod tile;
 
 /// Threads in a warp.
 pub const WARP_LANES: u32 = 32;

@@ -1,6 +1,6 @@
 //! Every PTX module and entry point, as the host launches them and the build audits them.
 
-use crate::{movement, neighbour};
+use crate::{attention, conv, movement, neighbour};
 
 /// A kernel entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -10,23 +10,76 @@ pub struct Entry {
     pub max_threads: u32,
     /// Size of each parameter, taken from its Rust type.
     pub param_bytes: &'static [usize],
+    /// The most shared memory that a launch may ask for, if that is the same in every build.
+    pub shared_bytes: u32,
 }
 
-/// Kernels that are compiled and loaded together. Its name is also its cargo feature.
+impl Entry {
+    /// An entry that takes `P`, and the address of its plan's tables.
+    pub const fn new<P>(name: &'static str, max_threads: u32, shared_bytes: u32) -> Self {
+        Self {
+            name,
+            max_threads,
+            param_bytes: const { &[size_of::<P>(), size_of::<u64>()] },
+            shared_bytes,
+        }
+    }
+}
+
+/// An array of the entries of a table of variants, and then of some others.
+#[macro_export]
+macro_rules! entries_of {
+    ($variants:expr $(, $other:expr)*) => {{
+        const OTHERS: &[Entry] = &[$($other),*];
+        let (mut entries, mut index) = ([$variants[0].entry; $variants.len() + OTHERS.len()], 0);
+        while index < entries.len() {
+            entries[index] = match index.checked_sub($variants.len()) {
+                None => $variants[index].entry,
+                Some(other) => OTHERS[other],
+            };
+            index += 1;
+        }
+        entries
+    }};
+}
+
+/// The architectures that a module is compiled for: sm_80, sm_90a, or each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Builds {
+    Portable,
+    Hopper,
+    Both,
+}
+
+/// Kernels that are compiled together. Its name is also its cargo feature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Module {
     pub name: &'static str,
     pub entries: &'static [Entry],
-    /// Whether an sm_90a build exists beside the portable one.
-    pub has_hopper_build: bool,
+    pub builds: Builds,
+    /// Such kernels are unrolled in full. That makes them long, so each is loaded alone.
+    pub uses_tensor_cores: bool,
 }
 
 /// The modules that the host embeds.
-pub const MODULES: &[Module] = &[movement::MODULE, neighbour::MODULE];
+pub const MODULES: &[Module] = &[
+    movement::MODULE,
+    neighbour::MODULE,
+    attention::PORTABLE_MODULE,
+    attention::HOPPER_MODULE,
+    conv::PORTABLE_MODULE,
+    conv::HOPPER_MODULE,
+];
 
 /// Built but never shipped: it shows whether the compiler duplicates barriers.
 pub const CANARY: Module = Module {
     name: "canary",
-    entries: &[Entry { name: "kvferry_canary", max_threads: 256, param_bytes: &[8] }],
-    has_hopper_build: true,
+    entries: &[Entry {
+        name: "kvferry_canary",
+        max_threads: 256,
+        param_bytes: &[8],
+        shared_bytes: 0,
+    }],
+    builds: Builds::Both,
+    uses_tensor_cores: false,
 };

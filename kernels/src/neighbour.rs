@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::manifest::{Entry, Module};
+use crate::manifest::{Builds, Entry, Module};
 
 /// Two blocks take all of an SM's threads, so other work has to wait for room.
 pub const THREADS: u32 = 1024;
@@ -21,13 +21,17 @@ pub struct Params {
 }
 
 const fn entry(name: &'static str) -> Entry {
-    Entry { name, max_threads: THREADS, param_bytes: &[size_of::<Params>()] }
+    Entry { name, max_threads: THREADS, param_bytes: &[size_of::<Params>()], shared_bytes: 0 }
 }
 
 pub const COMPUTE: Entry = entry("kvferry_neighbour_compute");
 pub const READ: Entry = entry("kvferry_neighbour_read");
-pub const MODULE: Module =
-    Module { name: "neighbour", entries: &[COMPUTE, READ], has_hopper_build: false };
+pub const MODULE: Module = Module {
+    name: "neighbour",
+    entries: &[COMPUTE, READ],
+    builds: Builds::Portable,
+    uses_tensor_cores: false,
+};
 
 #[cfg(all(target_arch = "nvptx64", feature = "neighbour"))]
 mod entries {

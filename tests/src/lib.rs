@@ -10,20 +10,23 @@ use kvferry::{Device, DeviceOptions};
 use libtest_mimic::{Arguments, Trial};
 
 /// Runs every case on GPU 0 with each build of the kernels, or lists them as ignored.
-pub fn run_cases(has_gpu: bool) -> ExitCode {
+pub fn run_cases(has_gpu: bool, has_tensor_cores: bool) -> ExitCode {
     let open =
         |portable| Device::open_with(0, &DeviceOptions::new().portable_kernels(portable)).unwrap();
     let has_tuned_build = !has_gpu || open(false).kernel_build() != open(true).kernel_build();
     let builds = [("portable", true), ("tuned", false)];
     let trials =
         builds[..1 + usize::from(has_tuned_build)].iter().flat_map(|&(build, portable)| {
-            cases::all().map(move |(name, case)| {
-                let trial = Trial::test(format!("{build}::{name}"), move || {
-                    case(&open(portable));
-                    Ok(())
-                });
-                trial.with_ignored_flag(!has_gpu)
-            })
+            let all = cases::all().map(move |case| (case, has_gpu));
+            all.chain(cases::on_tensor_cores().map(move |case| (case, has_tensor_cores))).map(
+                move |((name, case), runs)| {
+                    let trial = Trial::test(format!("{build}::{name}"), move || {
+                        case(&open(portable));
+                        Ok(())
+                    });
+                    trial.with_ignored_flag(!runs)
+                },
+            )
         });
     // Some cases stall a stream, which would hold up another case's allocations.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };

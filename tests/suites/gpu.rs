@@ -16,5 +16,5 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     eprintln!("GPU suite: {description}");
-    kvferry_tests::run_cases(device.is_ok())
+    kvferry_tests::run_cases(device.is_ok(), device.is_ok())
 }

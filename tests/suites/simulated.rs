@@ -9,7 +9,7 @@ const MACHINES: [(&str, &str); 3] = [("13000", "90"), ("12080", "89"), ("12040",
 
 fn main() -> ExitCode {
     if env::var_os(DRIVER).is_some() {
-        return kvferry_tests::run_cases(true);
+        return kvferry_tests::run_cases(true, false);
     }
     let program = env::current_exe().expect("the suite knows its own path");
     // A process loads one driver, so each machine gets its own.

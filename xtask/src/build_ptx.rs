@@ -9,11 +9,11 @@ use crate::ptx::compile::Build;
 use crate::ptx::{audit, finish};
 use crate::{shell, tools};
 
-pub fn run(check: bool) -> Result<()> {
+pub fn run(check: bool, only: Option<&str>) -> Result<()> {
     let ptxas = tools::ptxas()?;
     let folder = shell::root().join("host/ptx");
     let mut stale = Vec::new();
-    for build in Build::all() {
+    for build in Build::all().filter(|build| only.is_none_or(|name| build.module.name == name)) {
         let name = build.file_name();
         let ptx = finish::finish(&build.compile()?, &build)?;
         let registers = audit::audit(&ptx, &build, &ptxas).with_context(|| format!("in {name}"))?;

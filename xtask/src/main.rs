@@ -15,6 +15,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use clap::builder::PossibleValuesParser;
+use kvferry_kernels::manifest::MODULES;
 
 /// Builds, checks and packages kvferry.
 #[derive(Parser)]
@@ -25,6 +27,9 @@ enum Command {
         /// Write nothing, and fail if the committed PTX is stale.
         #[arg(long)]
         check: bool,
+        /// Only this module.
+        #[arg(long, value_parser = PossibleValuesParser::new(MODULES.iter().map(|module| module.name)))]
+        module: Option<String>,
     },
     /// Run the CPU suite and the bindings' tests, and the GPU suite if there is a GPU.
     Test,
@@ -41,7 +46,7 @@ fn main() -> Result<ExitCode> {
         return ptx::wrapper::run();
     }
     match Command::parse() {
-        Command::BuildPtx { check } => build_ptx::run(check)?,
+        Command::BuildPtx { check, module } => build_ptx::run(check, module.as_deref())?,
         Command::Test => test::run()?,
         Command::Lint => lint::run()?,
         Command::Dist => dist::run()?,

@@ -8,6 +8,8 @@ pub struct Helper(&'static str, PyOnceLock<Py<PyAny>>);
 
 pub static EXPORT: Helper = Helper("export", PyOnceLock::new());
 pub static STREAM_HANDLE: Helper = Helper("stream_handle", PyOnceLock::new());
+pub static EMPTY: Helper = Helper("empty", PyOnceLock::new());
+pub static TABLE: Helper = Helper("table", PyOnceLock::new());
 pub static IS_CUPY: Helper = Helper("is_cupy", PyOnceLock::new());
 
 impl Helper {

@@ -105,6 +105,18 @@ driver_api! {
             block_z: u32, shared_bytes: u32, stream: Handle, params: *const *const u8,
             extra: *mut c_void
         );
+        cuLaunchKernelEx(config: *const c_void, function: Handle, params: *const *const u8, extra: *mut c_void);
+        cuTensorMapEncodeTiled(
+            map: *mut c_void, element: u32, rank: u32, address: u64, extents: *const [u64; 4],
+            strides: *const [u64; 3], box_extents: *const [u32; 4], steps: *const [u32; 4],
+            interleave: u32, swizzle: u32, promotion: u32, fill: u32
+        );
+        cuTensorMapEncodeIm2col(
+            map: *mut c_void, element: u32, rank: u32, address: u64, extents: *const [u64; 4],
+            strides: *const [u64; 3], first_corner: *const [i32; 2], last_corner: *const [i32; 2],
+            channels: u32, pixels: u32, steps: *const [u32; 4], interleave: u32, swizzle: u32,
+            promotion: u32, fill: u32
+        );
         cuLaunchHostFunc(stream: Handle, callback: Callback, data: *mut c_void);
 
         cuStreamBeginCapture_v2(stream: Handle, mode: u32);

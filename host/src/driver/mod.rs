@@ -13,6 +13,7 @@ mod info;
 mod memory;
 mod module;
 mod stream;
+mod tensor_map;
 
 pub use context::Context;
 pub use copy::has_batch_copy;

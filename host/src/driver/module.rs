@@ -5,8 +5,26 @@ use super::forward::through_cust;
 use super::{Context, Stream};
 use crate::Result;
 use crate::plan::launch::Grid;
+use crate::plan::program::Launch;
 
 const MAX_DYNAMIC_SHARED_BYTES: u32 = 8;
+const CLUSTER_DIMENSION: u64 = 4;
+const PROGRAMMATIC_STREAM_SERIALIZATION: u64 = 6;
+
+/// A `CUlaunchAttribute`: an id, then a value whose first words these are.
+#[repr(C)]
+struct Attribute(u64, [u32; 3], [u32; 13]);
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+struct Config {
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+    attributes: *const Attribute,
+    attribute_count: u32,
+}
 
 /// Loaded until the process ends, since a caller's graph may launch it at any time.
 pub struct Module(Vec<(&'static str, Function)>);
@@ -46,10 +64,8 @@ impl Module {
         })
     }
 
-    /// # Panics
-    /// Unless `name` was among the entries.
-    pub fn function(&self, name: &str) -> Function {
-        self.0.iter().find(|(entry, _)| *entry == name).expect("the manifest lists the entry").1
+    pub fn function(&self, name: &str) -> Option<Function> {
+        self.0.iter().find(|(entry, _)| *entry == name).map(|&(_, function)| function)
     }
 }
 
@@ -78,6 +94,45 @@ impl Stream {
                 self.raw,
                 params,
                 extra,
+            )
+        })
+    }
+
+    /// Queues a planned launch, with the second parameter `tables`.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub(crate) unsafe fn launch_planned(
+        &self,
+        function: Function,
+        launch: &Launch,
+        tables: &[u8],
+    ) -> Result<()> {
+        let Launch { grid, cluster_blocks, starts_early, ref params, .. } = *launch;
+        if cluster_blocks == 1 && !starts_early {
+            // SAFETY: the same contract.
+            return unsafe { self.launch(function, grid, [params, tables]) };
+        }
+        let attributes = [
+            Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, [starts_early.into(), 0, 0], [0; 13]),
+            Attribute(CLUSTER_DIMENSION, [cluster_blocks, 1, 1], [0; 13]),
+        ];
+        let config = Config {
+            blocks: [grid.blocks, 1, 1],
+            threads: [grid.threads, 1, 1],
+            shared_bytes: grid.shared_bytes,
+            stream: self.raw,
+            attributes: attributes.as_ptr(),
+            attribute_count: 1 + u32::from(cluster_blocks > 1),
+        };
+        let params = [params.as_ptr(), tables.as_ptr()];
+        // SAFETY: the structs have the driver's layout, and the caller vouches for the parameters.
+        self.context.with(|| unsafe {
+            api::cuLaunchKernelEx(
+                (&raw const config).cast(),
+                function.0,
+                params.as_ptr(),
+                std::ptr::null_mut(),
             )
         })
     }

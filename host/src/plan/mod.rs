@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod attention;
+pub mod compute;
+pub mod conv;
 pub mod dma;
+pub mod element;
 pub mod geometry;
 pub mod heads;
 pub mod ids;

@@ -77,9 +77,11 @@ pub fn on_device_ragged(tables: [u64; 3], count: usize, budget: Budget) -> Progr
         let grid = Grid { blocks, threads: warps * WARP_LANES, shared_bytes: 0 };
         // A single group has no earlier totals to add.
         for pass in u32::from(groups == 1)..2 {
-            let params =
-                bytemuck::bytes_of(&Scan { sizes, group_totals, ends, runs, pass }).to_vec();
-            program.launches.push(Launch { entry: SCAN, params, grid });
+            program.launches.push(Launch::new(
+                SCAN,
+                &Scan { sizes, group_totals, ends, runs, pass },
+                grid,
+            ));
         }
         let params = Ragged { src, dst, sizes, ends, tiling, runs, padding: 0 };
         program.launch(RAGGED, &params, budget.resident_grid(&tiling));

@@ -13,6 +13,21 @@ pub struct Launch {
     pub entry: Entry,
     pub params: Vec<u8>,
     pub grid: Grid,
+    pub cluster_blocks: u32,
+    /// Whether it may start while the kernel before it ends, and waits for that by itself.
+    pub starts_early: bool,
+}
+
+impl Launch {
+    pub fn new(entry: Entry, params: &impl bytemuck::Pod, grid: Grid) -> Self {
+        Self {
+            entry,
+            params: bytemuck::bytes_of(params).to_vec(),
+            grid,
+            cluster_blocks: 1,
+            starts_early: false,
+        }
+    }
 }
 
 /// How to read what a kernel says about ids on the device.
@@ -47,9 +62,15 @@ pub struct Program {
     pub report: Option<Report>,
     /// Set if the work goes layer by layer.
     pub launches_per_layer: Option<usize>,
+    /// Whether its kernels take only the address of the words.
+    pub is_indirect: bool,
 }
 
 impl Program {
+    pub fn indirect() -> Self {
+        Self { is_indirect: true, ..Self::default() }
+    }
+
     pub fn reporting(report: Option<Report>) -> Self {
         Self { words: vec![0; report.map_or(0, |_| Report::WORDS)], report, ..Self::default() }
     }
@@ -65,6 +86,7 @@ impl Program {
         (1..=INLINE_WORDS).contains(&self.words.len())
             && self.scratch_words == 0
             && self.report.is_none()
+            && !self.is_indirect
     }
 
     /// The entry that suits the tables, which must be complete.
@@ -74,10 +96,6 @@ impl Program {
 
     /// Adds a launch. The tables must be complete.
     pub fn launch(&mut self, entries: Entries, params: &impl bytemuck::Pod, grid: Grid) {
-        self.launches.push(Launch {
-            entry: self.entry(entries),
-            params: bytemuck::bytes_of(params).to_vec(),
-            grid,
-        });
+        self.launches.push(Launch::new(self.entry(entries), params, grid));
     }
 }

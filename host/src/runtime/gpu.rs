@@ -2,24 +2,14 @@
 
 use parking_lot::Mutex;
 
-use kvferry_kernels::manifest::{Entry, MODULES};
-use kvferry_kernels::movement::MAX_SHARED_BYTES;
+use kvferry_kernels::manifest::Entry;
 
+use super::modules::Modules;
 use super::ring::Rings;
 use super::shelf::Shelf;
-use crate::driver::{Context, Function, Module};
+use crate::driver::{Context, Function};
 use crate::plan::launch::Hardware;
 use crate::{DeviceInfo, Event, Result, Stream};
-
-/// The PTX of a module, and the shared memory that its kernels may ask for.
-fn build(module: &str, hopper: bool) -> (&'static str, u32) {
-    match (module, hopper) {
-        ("movement", false) => (include_str!("../../ptx/movement.sm_80.ptx"), 0),
-        ("movement", true) => (include_str!("../../ptx/movement.sm_90a.ptx"), MAX_SHARED_BYTES),
-        ("neighbour", _) => (include_str!("../../ptx/neighbour.sm_80.ptx"), 0),
-        _ => unreachable!("{module} is not embedded"),
-    }
-}
 
 /// Lives until the process ends, because a caller's captured graph may too.
 pub struct Shared {
@@ -30,8 +20,7 @@ pub struct Shared {
     /// Carries batches for the legacy stream, on which the driver refuses them.
     pub detour: Mutex<(Stream, Event)>,
     idle_streams: Mutex<Vec<Stream>>,
-    /// For each module the portable build, then Hopper's; each is loaded on first use.
-    modules: [[Mutex<Option<Module>>; 2]; MODULES.len()],
+    modules: Modules,
 }
 
 /// A GPU, and the build of the kernels to use on it.
@@ -77,22 +66,7 @@ impl Gpu {
     }
 
     pub fn function(self, entry: Entry) -> Result<Function> {
-        let index = MODULES
-            .iter()
-            .position(|module| module.entries.iter().any(|other| other.name == entry.name));
-        let index = index.expect("the manifest lists the entry");
-        let (manifest, hopper) =
-            (MODULES[index], self.uses_hopper_build && MODULES[index].has_hopper_build);
-        let mut slot = self.shared.modules[index][usize::from(hopper)].lock();
-        let module = match &mut *slot {
-            Some(module) => module,
-            empty => {
-                let (ptx, shared_bytes) = build(manifest.name, hopper);
-                let entries = manifest.entries.iter().map(|entry| entry.name);
-                empty.insert(Module::load(self.context(), ptx, entries, shared_bytes)?)
-            }
-        };
-        Ok(module.function(entry.name))
+        self.shared.modules.function(self.context(), entry, self.uses_hopper_build)
     }
 
     /// Lends `work` a stream that nothing else uses, and waits for it even if `work` fails.

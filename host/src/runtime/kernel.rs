@@ -34,9 +34,7 @@ impl Kernels {
             {
                 for (function, launch) in launches {
                     // SAFETY: the planner made the parameters for this entry, from checked memory.
-                    unsafe {
-                        queue.stream.launch(*function, launch.grid, [&launch.params, tables])
-                    }?;
+                    unsafe { queue.stream.launch_planned(*function, launch, tables) }?;
                 }
                 if self.launches_per_layer.is_some() {
                     queue.end_layer(layer, queue.stream)?;

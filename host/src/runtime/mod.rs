@@ -5,6 +5,7 @@ pub mod engine;
 pub mod gpu;
 pub mod keeper;
 pub mod kernel;
+mod modules;
 pub mod regions;
 mod ring;
 mod shelf;

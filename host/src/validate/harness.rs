@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use super::{Stopwatch, Timing, Trial, race};
-use crate::{Device, Plan, Result, Route};
+use crate::{Device, Graph, Plan, Result, Route};
 
-/// Runs jobs on a stopwatch's device. Every result is checked byte for byte before it is timed,
-/// and every timed run has a new plan, so sending its tables counts.
+const REPLAY_TIME: Duration = Duration::from_millis(2);
+const MAX_RUNS_IN_REPLAY: u32 = 50;
+
+/// Runs jobs on a stopwatch's device. Every result is checked before it is timed, and every
+/// timed copy has a new plan, so sending its tables counts.
 #[derive(Clone, Copy)]
 pub struct Harness<'a> {
     pub(super) stopwatch: &'a Stopwatch,
@@ -66,6 +69,20 @@ impl<'a> Harness<'a> {
             ceiling: timings[0],
         };
         Ok((0..names.len()).map(measurement).collect())
+    }
+
+    /// The time of one run of each plan, among others back to back in a graph.
+    pub(super) fn race_replays(&self, plans: &[Plan]) -> Result<Vec<Timing>> {
+        let graph = |plan| {
+            let runs = (REPLAY_TIME.div_duration_f64(self.stopwatch.time_plan(plan)?) as u32)
+                .clamp(1, MAX_RUNS_IN_REPLAY);
+            Ok((Graph::capture(self.device(), (0..runs).map(|_| plan))?, runs))
+        };
+        let graphs = plans.iter().map(graph).collect::<Result<Vec<_>>>()?;
+        self.race(plans.len(), |index| {
+            let (graph, runs) = &graphs[index];
+            Ok(self.stopwatch.time(|scope| scope.replay(graph))? / *runs)
+        })
     }
 
     pub(super) fn race(

@@ -3,6 +3,9 @@
 //!
 //! [`Harness`] runs whole jobs. The other types are what it is built from.
 
+mod attention;
+mod conv;
+mod floats;
 mod harness;
 mod neighbours;
 mod noise;
@@ -16,6 +19,10 @@ mod specimen;
 mod timing;
 mod trial;
 
+pub use attention::{
+    AttentionErrors, AttentionJob, AttentionMeasurement, AttentionTrial, MaskPattern,
+};
+pub use conv::{ConvData, ConvJob, ConvMeasurement, ConvTrial};
 pub use harness::{Harness, Measurement};
 pub use neighbours::Interference;
 pub use noise::{compare, fill};

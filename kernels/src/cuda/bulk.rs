@@ -1,19 +1,6 @@
 //! Hopper's bulk copies between global and shared memory, and the barrier that counts them in.
 
-use core::arch::{asm, global_asm};
-
-global_asm!(".extern .shared .align 1024 .b8 kvferry_shared[];");
-
-/// Where the block's dynamic shared memory starts.
-#[inline(always)]
-pub fn shared_base() -> u32 {
-    let address;
-    // SAFETY: only takes the address of the array declared above.
-    unsafe {
-        asm!("mov.u32 {}, kvferry_shared;", out(reg32) address, options(nostack, nomem, pure));
-    }
-    address
-}
+use core::arch::asm;
 
 /// Sets up a barrier for `arrivals` threads, visibly to the copy unit.
 ///

@@ -142,16 +142,34 @@ pub unsafe fn store<const BITS: u32>(address: u64, value: u32, active: bool) {
     }
 }
 
-/// The generic address of a kernel's second parameter. Indexing the parameter itself at run time
+/// Adds 1 to a word of global memory, and returns what it was.
+///
+/// # Safety
+/// If `active`, `address` is aligned and writable.
+#[inline(always)]
+pub unsafe fn count(address: u64, active: bool) -> u32 {
+    let before;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p atom.global.add.u32 {0}, [{1}], 1; }}",
+            inout(reg32) 0 => before, in(reg64) address, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+    before
+}
+
+/// The generic address of a kernel's parameter. Indexing the parameter itself at run time
 /// would copy all of it to the stack.
 #[macro_export]
-macro_rules! second_param_address {
-    ($entry:ident) => {{
+macro_rules! param_address {
+    ($entry:ident, $index:literal) => {{
         let address: u64;
         // SAFETY: only computes an address; ptxas rejects a parameter that does not exist.
         unsafe {
             core::arch::asm!(
-                concat!("mov.b64 {0}, ", stringify!($entry), "_param_1;"),
+                concat!("mov.b64 {0}, ", stringify!($entry), "_param_", $index, ";"),
                 "cvta.param.u64 {0}, {0};",
                 out(reg64) address,
                 options(nostack, nomem, pure),

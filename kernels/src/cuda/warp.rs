@@ -12,6 +12,12 @@ pub fn lane() -> u32 {
     thread::thread_idx_x() % WARP_LANES
 }
 
+/// [`lane`], but what follows from it is not kept in registers through a loop.
+#[inline(always)]
+pub fn fresh_lane() -> u32 {
+    super::arithmetic::afresh(thread::thread_idx_x()) % WARP_LANES
+}
+
 /// This warp's place in its block.
 #[inline(always)]
 pub fn index_in_block() -> u32 {
@@ -52,6 +58,71 @@ pub unsafe fn shuffle_wide(value: u64, from: u32) -> u64 {
     // SAFETY: the same contract.
     let (low, high) = unsafe { (shuffle(value as u32, from), shuffle((value >> 32) as u32, from)) };
     u64::from(high) << 32 | u64::from(low)
+}
+
+/// Lane 0's `value`, which ptxas then knows to be the same in every lane.
+///
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn uniform(value: u32) -> u32 {
+    // SAFETY: the same contract.
+    unsafe { shuffle(value, 0) }
+}
+
+/// The `value` of lane `lane ^ distance`.
+///
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn exchange(value: f32, distance: u32) -> f32 {
+    let result;
+    // SAFETY: the caller guarantees that every lane in the mask takes part.
+    unsafe {
+        asm!(
+            "shfl.sync.bfly.b32 {}, {}, {}, 31, -1;",
+            out(reg32) result, in(reg32) value, in(reg32) distance,
+            options(nostack, nomem),
+        );
+    }
+    result
+}
+
+/// A bit for each lane in which `condition` holds.
+///
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn ballot(condition: bool) -> u32 {
+    let lanes;
+    // SAFETY: the caller guarantees that every lane in the mask takes part.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.ballot.b32 {0}, p, -1; }}",
+            out(reg32) lanes, in(reg32) condition as u32,
+            options(nostack, nomem),
+        );
+    }
+    lanes
+}
+
+/// Whether `condition` holds in any thread of the block.
+///
+/// # Safety
+/// The whole block calls it.
+#[inline(always)]
+pub unsafe fn any_in_block(condition: bool) -> bool {
+    let result: u32;
+    // SAFETY: the caller guarantees that every thread comes to the barrier.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {1}, 0;",
+            "barrier.red.or.pred p, 0, p; selp.u32 {0}, 1, 0, p; }}",
+            out(reg32) result, in(reg32) condition as u32,
+            options(nostack),
+        );
+    }
+    result != 0
 }
 
 /// Whether `condition` holds in any lane.

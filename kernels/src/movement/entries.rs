@@ -14,7 +14,7 @@ macro_rules! movers {
 
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $inline(params: $params, _: InlineWords) {
-            let own_words = crate::second_param_address!($inline);
+            let own_words = crate::param_address!($inline, 1);
             // SAFETY: the host passes a checked plan, and its tables as the second parameter.
             unsafe { GpuTables::new(own_words) }.move_runs(&params);
         }

@@ -8,7 +8,7 @@ use super::Tiling;
 use super::{BadId, Bulk, Lane, Runs, ScanLane, Segment, Table, Tables, move_direct, move_task};
 use crate::WARP_LANES;
 #[cfg(feature = "hopper")]
-use crate::cuda::bulk;
+use crate::cuda::{bulk, shared};
 use crate::cuda::{memory, warp};
 
 pub struct GpuTables {
@@ -133,12 +133,12 @@ struct Buffer {
 impl Buffer {
     #[inline(always)]
     fn new(tiling: &Tiling) -> Self {
-        let barrier = bulk::shared_base() + Tiling::barrier_offset(warp::index_in_block());
+        let barrier = shared::base() + Tiling::barrier_offset(warp::index_in_block());
         if tiling.uses_bulk() && warp::lane() == 0 {
             // SAFETY: the barrier is this warp's alone; a fetch syncs before any lane uses it.
             unsafe { bulk::init_barrier(barrier, WARP_LANES) };
         }
-        let start = bulk::shared_base() + tiling.buffer_offset(warp::index_in_block());
+        let start = shared::base() + tiling.buffer_offset(warp::index_in_block());
         Self { start, barrier, parity: 0 }
     }
 }

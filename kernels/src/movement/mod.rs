@@ -24,7 +24,7 @@ pub use segment::{CELL_BYTES, Run, Segment};
 pub use tables::{INLINE_WORDS, InlineWords, Table, Tables};
 pub use tiling::{MAX_SEGMENTS, MAX_SHARED_BYTES, MAX_THREADS, Runs, Tiling};
 
-use crate::manifest::{Entry, Module};
+use crate::manifest::{Builds, Entry, Module};
 
 /// The two entry points of a kernel, which differ in where its own tables are.
 #[derive(Clone, Copy, Debug)]
@@ -38,15 +38,12 @@ pub struct Entries {
 macro_rules! entries {
     ($name:literal, $params:ty) => {
         Entries {
-            indirect: Entry {
-                name: $name,
-                max_threads: MAX_THREADS,
-                param_bytes: &[size_of::<$params>(), size_of::<u64>()],
-            },
+            indirect: Entry::new::<$params>($name, MAX_THREADS, 0),
             inline: Entry {
                 name: concat!($name, "_inline"),
                 max_threads: MAX_THREADS,
                 param_bytes: &[size_of::<$params>(), size_of::<InlineWords>()],
+                shared_bytes: 0,
             },
         }
     };
@@ -69,5 +66,6 @@ pub const MODULE: Module = Module {
         RAGGED.inline,
         SCAN,
     ],
-    has_hopper_build: true,
+    builds: Builds::Both,
+    uses_tensor_cores: false,
 };

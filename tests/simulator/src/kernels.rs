@@ -5,7 +5,7 @@ use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
     NEST, Nest, PAIRS, Pairs, RAGGED, Ragged, Runs, SCAN, Scan, move_direct, move_task,
 };
-use kvferry_kernels::{WARP_LANES, neighbour};
+use kvferry_kernels::{WARP_LANES, movement};
 
 use crate::lane::{PARAMETER_SPACE, Reader, Warp};
 use crate::memory::Allocations;
@@ -26,8 +26,8 @@ pub struct Launch {
 
 impl Launch {
     pub fn run(&self, memory: &Allocations) {
-        // These only use up time, which is not simulated.
-        if neighbour::MODULE.entries.contains(&self.function.entry) {
+        // Neither time nor tensor cores are simulated, so the other kernels write nothing.
+        if !movement::MODULE.entries.contains(&self.function.entry) {
             return;
         }
         let (params, tables) = (&self.params[0], &self.params[1]);

@@ -1,8 +1,12 @@
 //! Each case takes a device, and panics if kvferry gets something wrong.
 
+mod attention;
+mod bad_computations;
 pub mod bad_pairs;
 pub mod bad_transfers;
+mod conv;
 mod device_tables;
+mod known_attention;
 mod memory;
 pub mod pairs;
 pub mod pitched;
@@ -41,6 +45,21 @@ pub fn all() -> impl Iterator<Item = Case> {
         queued_transfers: layer_by_layer, ids_in_flight, follows_its_stream, capture,
             ids_change_between_replays, two_threads_on_two_streams;
         pitched: random_rows, more_rows_than_a_grid_side, pitch_of_2_gib, rows_across_two_registrations, bad_rows;
+        bad_computations: attention, the_workspace_is_a_bit_for_each_element, conv;
+    }
+    .into_iter()
+}
+
+/// The cases that run kernels which the simulator cannot.
+pub fn on_tensor_cores() -> impl Iterator<Item = Case> {
+    cases! {
+        known_attention: row_with_no_visible_key, more_queries_than_keys, causal_alignment, empty_sequences,
+            nan_beyond_the_length, more_sequences_than_a_grid_side, rising_scores,
+            a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
+        attention: sampler, tile_edges, every_head_size, random_jobs, blocks_take_many_jobs, repeats_bit_for_bit,
+            the_harness_can_fail, offsets_past_2_to_the_31;
+        conv: odd_channels, output_stride, sampler, random_shapes, extreme_shapes, repeats_bit_for_bit,
+            past_2_to_the_31_elements;
     }
     .into_iter()
 }

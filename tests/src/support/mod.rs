@@ -1,6 +1,7 @@
 //! What the cases are built from.
 
 mod arena;
+pub mod halves;
 pub mod pools;
 pub mod raw;
 

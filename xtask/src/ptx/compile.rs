@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use kvferry_kernels::manifest::{CANARY, MODULES, Module};
+use kvferry_kernels::manifest::{Builds, CANARY, MODULES, Module};
 
 use super::wrapper;
 use crate::{shell, tools};
@@ -19,6 +19,10 @@ const KEEP_BARRIERS_WHOLE: [&str; 3] = [
 
 /// A closure cannot be marked for inlining, and a call puts its captures on the stack.
 const INLINE_EVERYTHING: &str = "-Cllvm-args=-inline-threshold=100000";
+
+/// There is no unroll pragma, and a loop over accumulators that stays puts them on the stack.
+const UNROLL_EVERYTHING: [&str; 2] =
+    ["-Cllvm-args=-unroll-threshold=100000", "-Cllvm-args=-unroll-runtime=false"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arch {
@@ -54,7 +58,10 @@ impl Build {
         [Arch::Portable, Arch::Hopper].into_iter().flat_map(|arch| {
             let modules = [&CANARY].into_iter().chain(MODULES);
             modules
-                .filter(move |module| arch == Arch::Portable || module.has_hopper_build)
+                .filter(move |module| {
+                    module.builds == Builds::Both
+                        || (module.builds == Builds::Hopper) == (arch == Arch::Hopper)
+                })
                 .map(move |module| Self { module, arch })
         })
     }
@@ -93,6 +100,9 @@ impl Build {
         let assembly = self.folder().join(format!("{}.s", self.module.name));
         let mut cargo = self.cargo("rustc")?;
         cargo.args(["--crate-type", "staticlib", "--"]);
+        if self.module.uses_tensor_cores {
+            cargo.args(UNROLL_EVERYTHING);
+        }
         shell::run(cargo.arg(format!("--emit=asm={}", assembly.display())))?;
         fs::read_to_string(&assembly).with_context(|| format!("cannot read {}", assembly.display()))
     }

@@ -8,7 +8,25 @@ It takes arrays of PyTorch, CuPy and NumPy without copying them, and depends on 
 """
 
 from ._errors import RangeError
-from ._native import VERSION, Pool, Work, reshard_heads, transfer, transfer_tokens
+from ._native import (
+    VERSION,
+    Pool,
+    Work,
+    attention,
+    conv2d,
+    reshard_heads,
+    transfer,
+    transfer_tokens,
+)
 
 __version__ = VERSION
-__all__ = ["Pool", "RangeError", "Work", "reshard_heads", "transfer", "transfer_tokens"]
+__all__ = [
+    "Pool",
+    "RangeError",
+    "Work",
+    "attention",
+    "conv2d",
+    "reshard_heads",
+    "transfer",
+    "transfer_tokens",
+]

@@ -45,6 +45,36 @@ def export(array: Any) -> Any:
         raise TypeError(f"the array cannot be shared through DLPack: {error}") from error
 
 
+def empty(like: Any, shape: list[int], dtype: Any, channels_last: bool) -> Any:
+    """A new array beside `like`. `dtype` is a type, its name, or None for that of `like`."""
+    dtype = like.dtype if dtype is None else dtype
+    shape = [shape[0], *shape[2:], shape[1]] if channels_last else shape
+    if _is_torch(like):
+        dtype = getattr(sys.modules["torch"], dtype, dtype) if isinstance(dtype, str) else dtype
+        tensor = like.new_empty(shape, dtype=dtype)
+        return tensor.permute(0, 3, 1, 2) if channels_last else tensor
+    if not is_cupy(like):
+        raise TypeError(
+            f"an array is of type {type(like).__name__}, but must be PyTorch's or CuPy's"
+        )
+    with like.device:
+        array = sys.modules["cupy"].empty(shape, dtype)
+    return array.transpose(0, 3, 1, 2) if channels_last else array
+
+
+def table(name: str, given: Any) -> tuple[Any, list[int]]:
+    """The entries of a table in one row, and its shape."""
+    if len(getattr(given, "shape", ())) > 0:
+        return given.reshape(-1), list(given.shape)
+    if not isinstance(given, list | tuple | range):
+        raise TypeError(f"{name} is of type {type(given).__name__}, but must be a list or an array")
+    if not given or not isinstance(given[0], list | tuple):
+        return given, [len(given)]
+    if any(len(row) != len(given[0]) for row in given):
+        raise ValueError(f"the rows of {name} differ in length; pad them with -1")
+    return [entry for row in given for entry in row], [len(given), len(given[0])]
+
+
 def stream_handle(stream: Any, gpu: int, for_cupy: bool) -> int:
     """The handle of `stream` or, for None, of the current stream on `gpu`."""
     if stream is None:

@@ -58,3 +58,38 @@ def transfer_tokens(
 def reshard_heads(
     kv_heads: int, src_ranks: int, dst_ranks: int
 ) -> list[tuple[int, int, range, range]]: ...
+def attention(
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    mask: _Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    *,
+    window: tuple[int, int] | None = None,
+    top_left: bool = False,
+    cu_seqlens_q: _Ids | None = None,
+    cu_seqlens_k: _Ids | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    key_lengths: _Ids | None = None,
+    block_table: Sequence[Sequence[int]] | _Array | None = None,
+    out: _Array | None = None,
+    return_lse: bool = False,
+    portable: bool = False,
+    explain: bool = False,
+) -> Any: ...
+def conv2d(
+    x: _Array,
+    w: _Array,
+    bias: _Array | None = None,
+    stride: int | tuple[int, int] = 1,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
+    out_dtype: object = None,
+    *,
+    relu: bool = False,
+    out: _Array | None = None,
+    portable: bool = False,
+    explain: bool = False,
+) -> Any: ...

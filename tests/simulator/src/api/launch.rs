@@ -22,6 +22,23 @@ unsafe fn read(text: *const c_char) -> String {
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
+fn most_shared_bytes() -> u32 {
+    match crate::architecture() {
+        90 => 227 << 10,
+        80 => 163 << 10,
+        _ => 99 << 10,
+    }
+}
+
+/// The start of a `CUlaunchConfig`.
+#[repr(C)]
+struct Config {
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+}
+
 fn is_for_hopper(ptx: &str) -> bool {
     ptx.contains(".target sm_90a")
 }
@@ -47,13 +64,13 @@ export! {
         unsafe { function.write(Box::leak(Box::new(Function { entry, has_bulk: is_for_hopper(module) }))) }
     }
 
-    fn cuFuncSetAttribute(_: Handle, _: u32, bytes: u32) { require(bytes <= MAX_SHARED_BYTES, INVALID_VALUE)? }
+    fn cuFuncSetAttribute(_: Handle, _: u32, bytes: u32) { require(bytes <= most_shared_bytes(), INVALID_VALUE)? }
 
     fn cuLaunchKernel(
         function: &Function, blocks: u32, _: u32, _: u32, threads: u32, _: u32, _: u32,
         shared_bytes: u32, stream: Handle, params: *const *const u8, _: usize,
     ) {
-        let most_shared = if function.has_bulk { MAX_SHARED_BYTES } else { 0 };
+        let most_shared = function.entry.shared_bytes.max(if function.has_bulk { MAX_SHARED_BYTES } else { 0 });
         require((1..1 << 31).contains(&blocks) && shared_bytes <= most_shared, INVALID_VALUE)?;
         require((1..=function.entry.max_threads).contains(&threads), INVALID_VALUE)?;
         assert!(threads.is_multiple_of(WARP_LANES), "the kernels need whole warps");
@@ -63,6 +80,13 @@ export! {
         });
         let launch = Launch { function: *function, blocks, threads, shared_bytes, params: params.collect() };
         machine()?.push(stream, move |memory| launch.run(memory))
+    }
+
+    fn cuLaunchKernelEx(config: &Config, function: &Function, params: *const *const u8, _: usize) {
+        let Config { blocks: [blocks, ..], threads: [threads, ..], shared_bytes, stream } = *config;
+        // SAFETY: the same contract.
+        let code = unsafe { cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, 0) };
+        require(code == 0, code)?
     }
 
     fn cuLaunchHostFunc(stream: Handle, callback: unsafe extern "C" fn(usize), data: usize) {

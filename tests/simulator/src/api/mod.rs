@@ -50,3 +50,4 @@ mod device;
 mod launch;
 mod memory;
 mod streams;
+mod tensor_maps;

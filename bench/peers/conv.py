@@ -1,0 +1,75 @@
+"""kvferry.conv2d beside autotuned cuDNN, with f16 NHWC in and out."""
+
+import argparse
+import statistics
+from typing import Any
+
+import torch
+from graph_timing import microseconds
+
+import kvferry
+
+# Images, channels, side, filters, filter side and stride.
+Shape = tuple[int, int, int, int, int, int]
+SMALL = [(1, 64, 32), (1, 128, 32), (1, 256, 32), (1, 512, 16)]
+SMALL += [(4, 128, 32), (4, 256, 32), (4, 512, 16), (8, 256, 32)]
+LARGE = [(32, 256, 56), (8, 512, 64)]
+
+
+def resnet50(images: int) -> list[Shape]:
+    """Each distinct convolution of version 1.5."""
+    layers = [(3, 224, 64, 7, 2)]
+    for channels, side, width, stride in [
+        (64, 56, 64, 1),
+        (256, 56, 128, 2),
+        (512, 28, 256, 2),
+        (1024, 14, 512, 2),
+    ]:
+        after = side // stride
+        layers += [(channels, side, width, 1, 1), (width, side, width, 3, stride)]
+        layers += [(width, after, 4 * width, 1, 1), (channels, side, 4 * width, 1, stride)]
+        layers += [(4 * width, after, width, 1, 1), (width, after, width, 3, 1)]
+    return [(images, *layer) for layer in dict.fromkeys(layers)]
+
+
+def normal(*shape: int) -> Any:
+    return torch.randn(shape, device="cuda").half().contiguous(memory_format=torch.channels_last)
+
+
+def measure(shape: Shape) -> list[float]:
+    images, channels, side, filters, taps, stride = shape
+    x, w = normal(images, channels, side, side), normal(filters, channels, taps, taps)
+    contestants = [
+        lambda: torch.conv2d(x, w, None, stride, taps // 2),
+        lambda: kvferry.conv2d(x, w, None, stride, taps // 2),
+    ]
+    theirs, ours = (call() for call in contestants)
+    if not (ours - theirs).abs().max() < 4e-3 * theirs.abs().max():
+        raise SystemExit(f"kvferry disagrees with cuDNN on {shape}")
+    return microseconds(contestants, 20)
+
+
+def main(with_resnet: bool) -> None:
+    torch.backends.cudnn.benchmark = True
+    groups: dict[str, list[Shape]] = {
+        name: [(images, channels, side, channels, 3, 1) for images, channels, side in shapes]
+        for name, shapes in [("Small", SMALL), ("Large", LARGE)]
+    }
+    if with_resnet:
+        groups |= {f"ResNet-50 at batch {images}": resnet50(images) for images in (1, 32)}
+    print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}: microseconds")
+    for name, shapes in groups.items():
+        print("| N, C, side, filters, taps, stride | cuDNN | kvferry | Speed-up |")
+        ratios = []
+        for shape in shapes:
+            theirs, ours = measure(shape)
+            ratios.append(theirs / ours)
+            print(f"| {str(shape)[1:-1]} | {theirs:.1f} | {ours:.1f} | {ratios[-1]:.2f} |")
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name}: geometric mean {mean:.2f}, least {min(ratios):.2f}\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--resnet", action="store_true", help="add the layers of ResNet-50")
+    main(parser.parse_args().resnet)

@@ -1,0 +1,240 @@
+//! `kvferry.attention`.
+
+use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Tokens};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::errors::{natural, raise};
+use crate::frameworks::TABLE;
+use crate::ids::ids;
+use crate::tensor::{Call, Tensor};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// softmax(q kᵀ * scale) v, fused and forward only, for float16 or bfloat16 on a GPU.
+///
+/// Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]` with
+/// `cu_seqlens_q` or `cu_seqlens_k`. `max_seqlen_q` and `max_seqlen_k` bound packed lengths, which
+/// saves time. k and v may have fewer heads than q. With a `block_table`, `[batch, pages]`, they are
+/// `[pages, heads, tokens in a page, dim]`. `key_lengths` cuts padded or paged keys short. Strides
+/// are any multiples of 8.
+///
+/// A key is visible if every mask shows it: `mask`, `[batch, queries, keys]` and true where
+/// visible; `causal`; and `window`, the keys `(before, after)` a query's own. The last query's own
+/// key is the last key or, with `top_left`, the first query's is the first. A row that sees
+/// nothing gives zeros.
+///
+/// It returns `out`, by default a new tensor of q's shape; with `return_lse`, also the float32
+/// log-sum-exp as `[batch, heads, queries]`. It runs on the current stream. `portable` forces the
+/// sm_80 kernels, and `explain` prints which kernel runs, and why.
+#[pyfunction]
+#[pyo3(signature = (
+    q, k, v, mask=None, causal=false, scale=None, *, window=None, top_left=false, cu_seqlens_q=None,
+    cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, key_lengths=None, block_table=None, out=None,
+    return_lse=false, portable=false, explain=false
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+pub fn attention<'py>(
+    q: Object<'_, 'py>,
+    k: Object,
+    v: Object,
+    mask: Option<Object>,
+    causal: bool,
+    scale: Option<f32>,
+    window: Option<[Bound<PyAny>; 2]>,
+    top_left: bool,
+    cu_seqlens_q: Option<Object>,
+    cu_seqlens_k: Option<Object>,
+    max_seqlen_q: Option<Object>,
+    max_seqlen_k: Option<Object>,
+    key_lengths: Option<Object>,
+    block_table: Option<Object>,
+    out: Option<Bound<'py, PyAny>>,
+    return_lse: bool,
+    portable: bool,
+    explain: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (py, (mut call, q)) = (q.py(), Call::new("q", q, portable)?);
+    let (k, v) = (call.tensor("k", k)?, call.tensor("v", v)?);
+    let out = out.map_or_else(|| call.allocate(&q.extents, py.None(), false), Ok)?;
+    let (written, element) = (call.tensor("out", &out)?, q.element()?);
+    if element == Element::F32 {
+        return Err(PyTypeError::new_err("q holds f32; convert it to float16 or bfloat16"));
+    } else if key_lengths.is_some() && cu_seqlens_k.is_some() {
+        return Err(PyValueError::new_err("give key_lengths or cu_seqlens_k, not both"));
+    }
+    let mask = mask.map(|mask| call.tensor("mask", mask)).transpose()?;
+    let query_starts = table(&mut call, "cu_seqlens_q", cu_seqlens_q)?;
+    let key_starts = table(&mut call, "cu_seqlens_k", cu_seqlens_k)?;
+    let key_lengths = table(&mut call, "key_lengths", key_lengths)?;
+    let block_table = table(&mut call, "block_table", block_table)?;
+
+    let (_, heads, query_tokens, dim) = extents(&q)?;
+    let (_, kv_heads, key_tokens, _) = extents(&k)?;
+    let batch =
+        extents(&q)?.0.or(query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
+    let batch = batch.ok_or_else(|| {
+        PyValueError::new_err("q has 3 axes, so it is packed and needs cu_seqlens_q")
+    })?;
+    let key_room = match block_table.as_ref().map(|table| &table.extents[..]) {
+        None => key_tokens,
+        Some(&[rows, pages]) if rows == batch && k.extents.len() == 4 => pages * key_tokens,
+        Some(found) => {
+            return Err(PyValueError::new_err(format!(
+                "block_table has the shape {found:?} and k {:?}, but they must have [{batch}, pages] and 4 axes",
+                k.extents
+            )));
+        }
+    };
+    let is_paged = block_table.is_some();
+    let most = |name, given: Option<Object>, from_end: usize, is_padded: bool, room: usize| {
+        let of_mask =
+            mask.as_ref().and_then(|mask| mask.extents.iter().rev().nth(from_end).copied());
+        match given.filter(|_| !is_padded) {
+            Some(given) => natural(name, given),
+            None => Ok(of_mask.filter(|_| !is_padded).unwrap_or(room)),
+        }
+    };
+    let query_room = if written.extents.len() == 4 && q.extents.len() == 3 {
+        written.extents[2]
+    } else {
+        query_tokens
+    };
+    let queries = most(
+        "max_seqlen_q",
+        max_seqlen_q,
+        1,
+        q.extents.len() == 4 || written.extents.len() == 4,
+        query_room,
+    )?;
+    let keys = most("max_seqlen_k", max_seqlen_k, 0, k.extents.len() == 4 && !is_paged, key_room)?;
+    let shape = AttentionShape { batch, heads, kv_heads, queries, keys, dim };
+
+    let of_queries = |tensor| tokens(tensor, element, [batch, heads, queries, dim], false);
+    let kv_extents = if is_paged {
+        [k.extents[0], kv_heads, key_tokens, dim]
+    } else {
+        [batch, kv_heads, keys, dim]
+    };
+    let of_keys = |tensor| tokens(tensor, element, kv_extents, is_paged);
+    let mut attention = Attention::new(
+        shape,
+        element,
+        of_queries(&q)?,
+        of_keys(&k)?,
+        of_keys(&v)?,
+        of_queries(&written)?,
+    );
+    let setters = [
+        Attention::query_starts,
+        Attention::key_starts,
+        Attention::key_lengths,
+        Attention::block_table,
+    ];
+    for (table, set) in
+        [query_starts, key_starts, key_lengths, block_table].into_iter().zip(setters)
+    {
+        if let Some(table) = table {
+            attention = set(attention, table.entries);
+        }
+    }
+    if let Some(mask) = &mask {
+        attention = attention.mask(dense_mask(mask, &shape)?);
+    }
+    if let Some([before, after]) = &window {
+        attention = attention.window(natural("window[0]", before)?, natural("window[1]", after)?);
+    }
+    if let Some(scale) = scale {
+        attention = attention.scale(scale);
+    }
+    attention = if causal { attention.causal() } else { attention };
+    attention =
+        attention.diagonal(if top_left { Diagonal::TopLeft } else { Diagonal::BottomRight });
+
+    let mut result = out;
+    if return_lse {
+        let sums = call.allocate(&[batch, heads, queries], "float32", false)?;
+        attention = attention.log_sum_exp(call.tensor("the log-sum-exp", &sums)?.memory);
+        result = (result, sums).into_pyobject(py)?.into_any();
+    }
+    if let bytes @ 1.. = attention.workspace_bytes(&call.device).map_err(raise)? {
+        let workspace = call.allocate(&[bytes], "uint8", false)?;
+        attention = attention.workspace(call.tensor("the workspace", &workspace)?.memory);
+    }
+    call.submit(explain, |device| attention.plan(device)).map(|()| result)
+}
+
+struct Table {
+    entries: Ids<'static>,
+    extents: Vec<usize>,
+}
+
+fn table(call: &mut Call, name: &str, given: Option<Object>) -> PyResult<Option<Table>> {
+    let Some(given) = given else { return Ok(None) };
+    let (flat, extents): (Bound<PyAny>, _) = TABLE.call(given.py(), (name, given))?.extract()?;
+    let (entries, array) = ids(name, &flat)?;
+    call.arrays.extend(array);
+    Ok(Some(Table { entries, extents }))
+}
+
+/// Batch, unless it is packed; heads; tokens; and dim.
+fn extents(tensor: &Tensor) -> PyResult<(Option<usize>, usize, usize, usize)> {
+    match tensor.extents[..] {
+        [batch, heads, tokens, dim] => Ok((Some(batch), heads, tokens, dim)),
+        [tokens, heads, dim] => Ok((None, heads, tokens, dim)),
+        _ => Err(tensor.wrong_shape("[batch, heads, tokens, dim] or [tokens, heads, dim]")),
+    }
+}
+
+fn tokens(
+    tensor: &Tensor,
+    element: Element,
+    expected: [usize; 4],
+    is_paged: bool,
+) -> PyResult<Tokens<'static>> {
+    tensor.check_element(element)?;
+    let tokens = match (&tensor.extents[..], &tensor.strides[..]) {
+        (found, &[outer, head, token, _]) if found == expected => match is_paged {
+            true => Tokens::paged(tensor.memory, expected[2], [outer, head, token]),
+            false => Tokens::padded_strided(tensor.memory, [outer, head, token]),
+        },
+        (&[count, heads, dim], &[token, head, _])
+            if [heads, dim] == [expected[1], expected[3]] && !is_paged =>
+        {
+            if count > 1 && token == 0 {
+                return Err(PyValueError::new_err(format!(
+                    "{} is packed, so its token stride must not be 0",
+                    tensor.name
+                )));
+            }
+            Tokens::packed_strided(tensor.memory, [head, token])
+        }
+        _ => return Err(tensor.wrong_shape(format_args!("{expected:?}, or be packed"))),
+    };
+    tensor.check_packed(&[tensor.extents.len() - 1], "make it contiguous").map(|()| tokens)
+}
+
+fn dense_mask(
+    mask: &Tensor,
+    &AttentionShape { batch, queries, keys, .. }: &AttentionShape,
+) -> PyResult<DenseMask<'static>> {
+    let strides = match (&mask.extents[..], &mask.strides[..]) {
+        (&[outer, rows, columns], &[step, row, _])
+        | (&[outer, 1, rows, columns], &[step, _, row, _])
+            if (outer == batch || outer == 1)
+                && (rows == queries || rows == 1)
+                && columns == keys =>
+        {
+            [step, row]
+        }
+        _ => return Err(mask.wrong_shape(format_args!("[{batch}, {queries}, {keys}]"))),
+    };
+    mask.check_packed(&[mask.extents.len() - 1], "make it contiguous")?;
+    match mask.element_bytes {
+        1 => Ok(DenseMask::bytes(mask.memory).strides(strides)),
+        2 if mask.element().is_ok() => Ok(DenseMask::halves(mask.memory).strides(strides)),
+        _ => Err(PyTypeError::new_err(
+            "mask must hold bools, bytes, or zeros and ones in float16; convert it to bool",
+        )),
+    }
+}

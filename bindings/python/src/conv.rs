@@ -1,0 +1,91 @@
+//! `kvferry.conv2d`.
+
+use kvferry::{Conv2d, ConvShape, Element};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::errors::{natural, raise};
+use crate::tensor::{Call, Tensor};
+
+type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+const REMEDY: &str = "call .contiguous(memory_format=torch.channels_last)";
+
+/// A forward convolution, for float16 or bfloat16 on a GPU, with float32 sums.
+///
+/// Shapes are PyTorch's, `x` `[N, C, H, W]` and `w` `[filters, C, height, width]`, and memory is
+/// channels_last. `stride`, `padding` and `dilation` are numbers or pairs. `relu` follows the bias.
+///
+/// It returns `out`, by default a new channels_last tensor of `out_dtype`, which by default is x's.
+/// A given `out` needs only adjacent channels. It runs on the current stream. `portable` forces
+/// the sm_80 kernels, and `explain` prints which kernel runs, and why.
+#[pyfunction]
+#[pyo3(
+    signature = (x, w, bias=None, stride=None, padding=None, dilation=None, out_dtype=None, *, relu=false, out=None, portable=false, explain=false),
+    text_signature = "(x, w, bias=None, stride=1, padding=0, dilation=1, out_dtype=None, *, relu=False, out=None, portable=False, explain=False)"
+)]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+pub fn conv2d<'py>(
+    x: Object<'_, 'py>,
+    w: Object,
+    bias: Option<Object>,
+    stride: Option<Object>,
+    padding: Option<Object>,
+    dilation: Option<Object>,
+    out_dtype: Option<Object<'_, 'py>>,
+    relu: bool,
+    out: Option<Bound<'py, PyAny>>,
+    portable: bool,
+    explain: bool,
+) -> PyResult<Bound<'py, PyAny>> {
+    let (mut call, x) = Call::new("x", x, portable)?;
+    let (w, element) = (call.tensor("w", w)?, x.element()?);
+    if element == Element::F32 {
+        return Err(PyTypeError::new_err("x holds f32; convert it to float16 or bfloat16"));
+    } else if out.is_some() && out_dtype.is_some() {
+        return Err(PyTypeError::new_err("give out or out_dtype, not both"));
+    }
+    w.check_element(element)?;
+    let shape = ConvShape::new(channels_last(&x)?, channels_last(&w)?)
+        .stride(pair("stride", stride, 1)?)
+        .padding(pair("padding", padding, 0)?)
+        .dilation(pair("dilation", dilation, 1)?);
+    let [images, height, width, filters] = shape.output().map_err(raise)?;
+
+    let extents = [images, filters, height, width];
+    let out = out.map_or_else(|| call.allocate(&extents, out_dtype, true), Ok)?;
+    let y = call.tensor("the output", &out)?;
+    if y.extents != extents {
+        return Err(y.wrong_shape(format_args!("{extents:?}")));
+    }
+    y.check_packed(&[1], REMEDY)?;
+    let conv =
+        Conv2d::new(shape, element, x.memory, w.memory, y.memory).output_element(y.element()?);
+    let mut conv = conv.output_strides([0, 2, 3].map(|axis| y.strides[axis]));
+    if let Some(bias) = bias {
+        let bias = call.tensor("bias", bias)?;
+        if bias.extents != [filters] {
+            return Err(bias.wrong_shape(format_args!("[{filters}]")));
+        }
+        bias.check_packed(&[0], "make it contiguous")?;
+        conv = conv.bias(bias.memory, bias.element()?);
+    }
+    let conv = if relu { conv.relu() } else { conv };
+    call.submit(explain, |device| conv.plan(device)).map(|()| out)
+}
+
+/// The extents in the order of the memory.
+fn channels_last(tensor: &Tensor) -> PyResult<[usize; 4]> {
+    let &[outer, channels, height, width] = &tensor.extents[..] else {
+        return Err(tensor.wrong_shape("4 axes"));
+    };
+    tensor.check_packed(&[1, 3, 2, 0], REMEDY).map(|()| [outer, height, width, channels])
+}
+
+fn pair(name: &str, given: Option<Object>, default: usize) -> PyResult<[usize; 2]> {
+    let Some(given) = given else { return Ok([default; 2]) };
+    match given.extract::<[Bound<PyAny>; 2]>() {
+        Ok([first, second]) => Ok([natural(name, &first)?, natural(name, &second)?]),
+        Err(_) => natural(name, given).map(|both| [both; 2]),
+    }
+}

@@ -1,0 +1,156 @@
+//! An attention as the caller describes it.
+
+use super::sequences::LengthTable;
+use super::{AttentionShape, DenseMask, Tokens};
+use crate::{Element, Ids, Memory};
+
+/// Which key a query counts as its own, when their numbers differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Diagonal {
+    /// The last query's is the last key, as when earlier keys come from a cache.
+    #[default]
+    BottomRight,
+    /// The first query's is the first key, as in PyTorch's `is_causal`.
+    TopLeft,
+}
+
+/// softmax(Q Kᵀ × scale) V, being described. Nothing is checked before [`plan`](Self::plan).
+///
+/// A key is visible if every mask that is set shows it. A row that sees no key gives zeros, as do
+/// the rows of a padded output past their sequence's end. Results repeat bit for bit.
+///
+/// Tables of starts, lengths and pages are [`Ids`]. On the host they are checked. On the device they
+/// are read at each run: starts and lengths are clamped to fit, and a page that does not exist reads
+/// as zeros.
+///
+/// ```no_run
+/// use kvferry::{Attention, AttentionShape, Device, Element, Tokens};
+///
+/// let device = Device::open(0)?;
+/// let shape = AttentionShape { batch: 2, heads: 8, kv_heads: 8, queries: 512, keys: 512, dim: 128 };
+/// let tensor = || device.alloc(2 * 8 * 512 * 128 * 2);
+/// let tensors = [tensor()?, tensor()?, tensor()?, tensor()?];
+/// let [q, k, v, out] = tensors.each_ref().map(Tokens::padded);
+///
+/// let attention = Attention::new(shape, Element::Bf16, q, k, v, out).causal();
+/// let workspace = device.alloc(attention.workspace_bytes(&device)?)?;
+/// attention.workspace(&workspace).plan(&device)?.run()?;
+/// # Ok::<(), kvferry::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "an attention does nothing until it is planned and run"]
+pub struct Attention<'a> {
+    pub(super) shape: AttentionShape,
+    pub(super) element: Element,
+    /// Q, K, V and the output.
+    pub(super) tensors: [Tokens<'a>; 4],
+    pub(super) scale: Option<f32>,
+    pub(super) band: [usize; 2],
+    pub(super) diagonal: Diagonal,
+    pub(super) mask: Option<DenseMask<'a>>,
+    pub(super) query_table: Option<LengthTable<'a>>,
+    pub(super) key_table: Option<LengthTable<'a>>,
+    pub(super) block_table: Option<Ids<'a>>,
+    pub(super) log_sum_exp: Option<Memory<'a>>,
+    pub(super) workspace: Option<Memory<'a>>,
+    pub(super) tile_rows: Option<usize>,
+}
+
+impl<'a> Attention<'a> {
+    /// With no mask, and every sequence at its full length. `element` is f16 or bf16.
+    pub fn new(
+        shape: AttentionShape,
+        element: Element,
+        q: Tokens<'a>,
+        k: Tokens<'a>,
+        v: Tokens<'a>,
+        out: Tokens<'a>,
+    ) -> Self {
+        Self {
+            shape,
+            element,
+            tensors: [q, k, v, out],
+            scale: None,
+            band: [usize::MAX; 2],
+            diagonal: Diagonal::default(),
+            mask: None,
+            query_table: None,
+            key_table: None,
+            block_table: None,
+            log_sum_exp: None,
+            workspace: None,
+            tile_rows: None,
+        }
+    }
+
+    /// A scale above 0, in place of 1 / √dim.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Hides the keys after each query's own.
+    pub fn causal(self) -> Self {
+        self.window(usize::MAX, 0)
+    }
+
+    /// Shows at most this many keys `before` each query's own, that one, and this many `after` it.
+    pub fn window(self, before: usize, after: usize) -> Self {
+        Self { band: [self.band[0].min(before), self.band[1].min(after)], ..self }
+    }
+
+    /// Aligns [`causal`](Self::causal) and [`window`](Self::window).
+    pub fn diagonal(self, diagonal: Diagonal) -> Self {
+        Self { diagonal, ..self }
+    }
+
+    /// A mask of any pattern, shared by all heads. It is packed anew at each run.
+    pub fn mask(self, mask: DenseMask<'a>) -> Self {
+        Self { mask: Some(mask), ..self }
+    }
+
+    /// `cu_seqlens` of the queries: each sequence's start in a packed tensor, then the last one's
+    /// end. Padded tensors take just the lengths from it.
+    pub fn query_starts(self, starts: impl Into<Ids<'a>>) -> Self {
+        let table =
+            LengthTable { name: "the query starts", entries: starts.into(), is_cumulative: true };
+        Self { query_table: Some(table), ..self }
+    }
+
+    /// As [`query_starts`](Self::query_starts), for the keys.
+    pub fn key_starts(self, starts: impl Into<Ids<'a>>) -> Self {
+        let table =
+            LengthTable { name: "the key starts", entries: starts.into(), is_cumulative: true };
+        Self { key_table: Some(table), ..self }
+    }
+
+    /// The keys in each sequence, in place of [`key_starts`](Self::key_starts) for padded or paged
+    /// K and V. What lies past them may be anything, NaN included.
+    pub fn key_lengths(self, lengths: impl Into<Ids<'a>>) -> Self {
+        let table =
+            LengthTable { name: "the key lengths", entries: lengths.into(), is_cumulative: false };
+        Self { key_table: Some(table), ..self }
+    }
+
+    /// The pages of paged K and V, as `[batch, page]`. Entries that are not needed may be -1.
+    pub fn block_table(self, table: impl Into<Ids<'a>>) -> Self {
+        Self { block_table: Some(table.into()), ..self }
+    }
+
+    /// Also writes each row's log of the sum of exponentials, as f32 `[batch, head, query]`. It is
+    /// minus infinity for a row that sees nothing.
+    pub fn log_sum_exp(self, memory: impl Into<Memory<'a>>) -> Self {
+        Self { log_sum_exp: Some(memory.into()), ..self }
+    }
+
+    /// Device memory of [`workspace_bytes`](Self::workspace_bytes), 16-byte aligned, with any
+    /// contents. Runs that share it must not overlap in time.
+    pub fn workspace(self, memory: impl Into<Memory<'a>>) -> Self {
+        Self { workspace: Some(memory.into()), ..self }
+    }
+
+    /// Overrides the planner's choice of the query rows in a tile, for tuning and testing. An error
+    /// lists those that this device and head size have.
+    pub fn tile_rows(self, rows: usize) -> Self {
+        Self { tile_rows: Some(rows), ..self }
+    }
+}

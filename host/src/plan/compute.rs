@@ -1,0 +1,156 @@
+//! What the planners of attention and convolution share.
+
+use kvferry_kernels::manifest::Entry;
+
+use super::launch::Grid;
+use super::program::{Launch, Program};
+use super::runs::intersect;
+use crate::error::{check_equal, check_range};
+use crate::{Error, Memory, Result};
+
+/// A tensor map of 16-bit elements, with the 128-byte swizzle. Axes go innermost first.
+#[derive(Clone, Copy, Debug)]
+pub struct MapSpec {
+    pub address: u64,
+    pub extents: [u64; 4],
+    /// In bytes, for all axes but the innermost.
+    pub strides: [u64; 3],
+    pub shape: MapShape,
+}
+
+/// What one load takes, beside 64 elements of the innermost axis.
+#[derive(Clone, Copy, Debug)]
+pub enum MapShape {
+    Box([u32; 3]),
+    /// One filter tap of consecutive output pixels. Pairs are x, then y.
+    Taps {
+        pixels: u32,
+        /// Where the first window starts, and the last one from the image's last pixel.
+        corners: [[i32; 2]; 2],
+        stride: [u32; 2],
+    },
+}
+
+/// Memory that a computation touches.
+pub struct Operand<'a> {
+    pub name: &'static str,
+    pub memory: Memory<'a>,
+    pub is_written: bool,
+}
+
+/// A planned computation, but for its tensor maps, which only the driver can encode.
+#[derive(Default)]
+pub struct Computation<'a> {
+    pub program: Program,
+    /// They go at the start of the last launch's parameters.
+    pub maps: Vec<MapSpec>,
+    pub operands: Vec<Operand<'a>>,
+    pub summary: String,
+    pub reason: &'static str,
+}
+
+impl<'a> Computation<'a> {
+    pub fn new() -> Self {
+        Self {
+            program: Program::indirect(),
+            reason: "there is nothing to compute",
+            ..Self::default()
+        }
+    }
+
+    /// Checks that `memory` has `bytes`, aligned, and returns its address.
+    pub fn read(
+        &mut self,
+        name: &'static str,
+        memory: Memory<'a>,
+        bytes: u128,
+        alignment: usize,
+    ) -> Result<u64> {
+        check_range(
+            format_args!("the length of {name}"),
+            memory.len() as u128,
+            bytes,
+            isize::MAX as u128,
+        )?;
+        if bytes != 0 {
+            let what = format_args!("the address of {name}, modulo {alignment},");
+            check_equal(what, memory.address() as usize % alignment, 0)?;
+            self.operands.push(Operand {
+                name,
+                memory: memory.slice(..bytes as usize)?,
+                is_written: false,
+            });
+        }
+        Ok(memory.address())
+    }
+
+    pub fn write(
+        &mut self,
+        name: &'static str,
+        memory: Memory<'a>,
+        bytes: u128,
+        alignment: usize,
+    ) -> Result<u64> {
+        memory.check_writable(name)?;
+        let address = self.read(name, memory, bytes, alignment)?;
+        if let Some(operand) = self.operands.last_mut().filter(|_| bytes != 0) {
+            operand.is_written = true;
+        }
+        Ok(address)
+    }
+
+    pub fn launch(
+        &mut self,
+        entry: Entry,
+        params: &impl bytemuck::Pod,
+        blocks: u32,
+    ) -> &mut Launch {
+        let grid = Grid { blocks, threads: entry.max_threads, shared_bytes: entry.shared_bytes };
+        self.program.launches.push_mut(Launch::new(entry, params, grid))
+    }
+
+    /// What is written must lie wholly apart from everything else.
+    pub fn check_overlap(&self) -> Result<()> {
+        let range = |operand: &Operand| {
+            operand.memory.address()
+                ..operand.memory.address().saturating_add(operand.memory.len() as u64)
+        };
+        for (index, first) in self.operands.iter().enumerate() {
+            for second in &self.operands[..index] {
+                if (first.is_written || second.is_written)
+                    && intersect(&range(first), &range(second))
+                {
+                    return Err(Error::Overlap {
+                        first: first.name.into(),
+                        second: second.name.into(),
+                    });
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The elements from a tensor's first to its last. Axes are (extent, stride), around a run of `run`.
+pub fn span(axes: &[(usize, usize)], run: usize) -> u128 {
+    let reach =
+        |&(extent, stride): &(usize, usize)| Some(extent.checked_sub(1)? as u128 * stride as u128);
+    axes.iter()
+        .map(reach)
+        .sum::<Option<u128>>()
+        .filter(|_| run != 0)
+        .map_or(0, |reach| reach + run as u128)
+}
+
+/// Fails unless each stride steps over all the axes with smaller ones.
+pub fn check_no_self_overlap(name: &str, mut axes: [(usize, usize); 3], run: usize) -> Result<()> {
+    if span(&axes, run) == 0 {
+        return Ok(());
+    }
+    axes.sort_unstable_by_key(|&(_, stride)| stride);
+    for (index, &(_, stride)) in axes.iter().enumerate().filter(|(_, (extent, _))| *extent > 1) {
+        let what = format_args!("a stride of {name}, whose elements must not overlap,");
+        check_range(what, stride as u128, span(&axes[..index], run), isize::MAX as u128)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! A convolution as the caller describes it.
+
+use std::fmt;
+
+use crate::error::check_range;
+use crate::{Element, Error, Memory, Result};
+
+/// Keeps every coordinate, padding included, within 31 bits.
+const MAX_SIDE: usize = 1 << 24;
+
+/// The extents of a convolution. Pairs are height, then width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct ConvShape {
+    /// The input: images, height, width and channels.
+    pub input: [usize; 4],
+    /// The weights: filters, height, width and channels.
+    pub weights: [usize; 4],
+    /// The step between windows.
+    pub stride: [usize; 2],
+    /// Zeros on each side.
+    pub padding: [usize; 2],
+    /// The step between a filter's taps.
+    pub dilation: [usize; 2],
+}
+
+impl ConvShape {
+    /// With a stride and a dilation of 1, and no padding.
+    pub const fn new(input: [usize; 4], weights: [usize; 4]) -> Self {
+        Self { input, weights, stride: [1; 2], padding: [0; 2], dilation: [1; 2] }
+    }
+
+    /// Sets the stride.
+    #[must_use]
+    pub const fn stride(self, stride: [usize; 2]) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// Sets the padding.
+    #[must_use]
+    pub const fn padding(self, padding: [usize; 2]) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// Sets the dilation.
+    #[must_use]
+    pub const fn dilation(self, dilation: [usize; 2]) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// Checks the shape, and gives the output's: images, height, width and filters.
+    pub fn output(&self) -> Result<[usize; 4]> {
+        let Self { input: [images, .., channels], weights: [filters, .., weight_channels], .. } =
+            *self;
+        check_range("the number of images", images, 0, 1 << 30)?;
+        check_range("the number of filters", filters, 0, MAX_SIDE)?;
+        check_range("the number of channels", channels, 1, MAX_SIDE)?;
+        crate::error::check_equal(
+            "the number of the weights' channels",
+            weight_channels,
+            channels,
+        )?;
+        let [height, width] = [(0, "height"), (1, "width")].map(|(axis, name)| {
+            let (side, taps) = (self.input[1 + axis], self.weights[1 + axis]);
+            check_range(format_args!("the input's {name}"), side, 1, MAX_SIDE)?;
+            check_range(format_args!("the filter's {name}"), taps, 1, MAX_SIDE)?;
+            check_range(format_args!("the stride in {name}"), self.stride[axis], 1, MAX_SIDE)?;
+            check_range(format_args!("the padding in {name}"), self.padding[axis], 0, MAX_SIDE)?;
+            check_range(format_args!("the dilation in {name}"), self.dilation[axis], 1, MAX_SIDE)?;
+            let (padded, reach) =
+                (side + 2 * self.padding[axis], (taps - 1) * self.dilation[axis] + 1);
+            check_range(
+                format_args!("the dilated filter's {name}, which must fit the padded input,"),
+                reach,
+                1,
+                padded,
+            )?;
+            Ok::<_, Error>((padded - reach) / self.stride[axis] + 1)
+        });
+        Ok([images, height?, width?, filters])
+    }
+}
+
+/// Which kernel does a convolution.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConvKernel {
+    /// The planner picks by shape and device.
+    #[default]
+    Tuned,
+    /// `mma.sync` on tiles of 64 × 64 × 16. It takes f32 input, which it rounds to f16.
+    V1,
+    /// `mma.sync` and `cp.async` on tiles of 128 × 128 × 32.
+    V2,
+    /// The tuned path with these sizes, for tuning and testing. An error lists those that exist.
+    Tiles {
+        /// Output pixels in a tile.
+        pixels: u32,
+        /// Filters in a tile.
+        filters: u32,
+        /// Blocks that share each tile's sum: 1 to 8.
+        splits: u32,
+    },
+}
+
+impl fmt::Display for ConvKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tuned => f.pad("tuned"),
+            Self::V1 => f.pad("v1"),
+            Self::V2 => f.pad("v2"),
+            Self::Tiles { pixels, filters, splits } => {
+                write!(f, "{pixels} x {filters} in {splits}")
+            }
+        }
+    }
+}
+
+/// A forward convolution in NHWC, being described. Nothing is checked before [`plan`](Self::plan).
+/// Results repeat bit for bit.
+///
+/// ```no_run
+/// use kvferry::{Conv2d, ConvShape, Device, Element};
+///
+/// let device = Device::open(0)?;
+/// let shape = ConvShape::new([1, 32, 32, 64], [128, 3, 3, 64]).padding([1, 1]);
+/// let tensor = |extents: [usize; 4]| device.alloc(2 * extents.iter().product::<usize>());
+/// let (x, w, y) = (tensor(shape.input)?, tensor(shape.weights)?, tensor(shape.output()?)?);
+/// Conv2d::new(shape, Element::F16, &x, &w, &y).relu().plan(&device)?.run()?;
+/// # Ok::<(), kvferry::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a convolution does nothing until it is planned and run"]
+pub struct Conv2d<'a> {
+    pub(super) shape: ConvShape,
+    pub(super) element: Element,
+    /// The input, the weights and the output.
+    pub(super) tensors: [Memory<'a>; 3],
+    pub(super) output_element: Element,
+    pub(super) output_strides: Option<[usize; 3]>,
+    pub(super) bias: Option<(Memory<'a>, Element)>,
+    pub(super) has_relu: bool,
+    pub(super) kernel: ConvKernel,
+}
+
+impl<'a> Conv2d<'a> {
+    /// All three are contiguous, and of the type `element`; but an f32 input takes f16 weights.
+    pub fn new(
+        shape: ConvShape,
+        element: Element,
+        input: impl Into<Memory<'a>>,
+        weights: impl Into<Memory<'a>>,
+        output: impl Into<Memory<'a>>,
+    ) -> Self {
+        Self {
+            shape,
+            element,
+            tensors: [input.into(), weights.into(), output.into()],
+            output_element: element,
+            output_strides: None,
+            bias: None,
+            has_relu: false,
+            kernel: ConvKernel::default(),
+        }
+    }
+
+    /// Gives the output another type.
+    pub fn output_element(self, output_element: Element) -> Self {
+        Self { output_element, ..self }
+    }
+
+    /// The output's strides of image, row and pixel, in elements. A pixel's filters are adjacent.
+    pub fn output_strides(self, strides: [usize; 3]) -> Self {
+        Self { output_strides: Some(strides), ..self }
+    }
+
+    /// Adds a value for each filter.
+    pub fn bias(self, bias: impl Into<Memory<'a>>, element: Element) -> Self {
+        Self { bias: Some((bias.into(), element)), ..self }
+    }
+
+    /// Turns negative results into 0, after the bias.
+    pub fn relu(self) -> Self {
+        Self { has_relu: true, ..self }
+    }
+
+    /// Takes this kernel, or fails.
+    pub fn kernel(self, kernel: ConvKernel) -> Self {
+        Self { kernel, ..self }
+    }
+}

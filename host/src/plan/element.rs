@@ -1,0 +1,34 @@
+//! The types that attention and convolution compute with.
+
+use std::fmt;
+
+use crate::{Error, Result};
+
+/// A floating-point type. Sums are always kept in f32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Element {
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Element {
+    /// The size of one.
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+
+    pub(crate) fn check_is_half(self, what: &str) -> Result<()> {
+        if self == Self::F32 { Err(Error::invalid(what, self, "f16 or bf16")) } else { Ok(()) }
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["f16", "bf16", "f32"][*self as usize])
+    }
+}

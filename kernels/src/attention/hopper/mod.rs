@@ -1,0 +1,145 @@
+//! Attention with `wgmma`. Blocks stay resident and take job after job.
+//!
+//! Three warps of the last warpgroup load: one claims jobs and loads K, one V and one Q. Each other
+//! warpgroup computes 64 rows.
+//!
+//! The contract of every unsafe function: the launch is that of a checked plan for this tiling, and
+//! the whole warp calls it, or for a consumer the whole warpgroup.
+
+mod consumer;
+mod producer;
+
+use cuda_std::thread;
+
+use super::job::GpuReader;
+use super::{HopperMemory, HopperParams, Params, Tiling};
+use crate::cuda::ring::Ring;
+use crate::cuda::{shared, team, tma, warp};
+use crate::tile::{TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS};
+
+const MESSAGE_STAGES: u32 = 2;
+const MESSAGE_BYTES: u32 = 8;
+
+/// `S` and `O` are a consumer's registers of scores and of output.
+struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize> {
+    params: &'a Params,
+    reader: GpuReader,
+    maps: u64,
+    keys: Ring,
+    values: Ring,
+    queries: Ring,
+    /// Each holds a job's number and its count of key tiles.
+    messages: Ring,
+    /// Where a tile of V arrives if it has rows to clean.
+    cleaning: Ring,
+}
+
+/// # Safety
+/// The launch is that of a checked plan for this tiling.
+#[inline(always)]
+pub unsafe fn run<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>(
+    params: &HopperParams,
+    [maps, own_words]: [u64; 2],
+) {
+    let HopperMemory { stages, barriers, .. } = Block::<BF16, ROWS, S, O>::MEMORY;
+    let ring = |index: usize, stages| Ring::new(shared::base() + barriers[index], stages);
+    // SAFETY: the same contract.
+    unsafe {
+        let block = Block::<BF16, ROWS, S, O> {
+            params: &params.common,
+            reader: GpuReader::new(own_words),
+            maps,
+            keys: ring(0, stages),
+            values: ring(1, stages),
+            queries: ring(2, 1),
+            messages: ring(3, MESSAGE_STAGES),
+            cleaning: ring(4, 1),
+        };
+        block.set_up();
+        block.take_role();
+    }
+}
+
+impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
+    Block<'_, BF16, ROWS, S, O>
+{
+    const KEYS: u32 = 2 * S as u32;
+    const TILING: Tiling = Tiling { dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
+    const MEMORY: HopperMemory = Self::TILING.hopper_memory();
+    const CONSUMERS: u32 = ROWS / WARPGROUP_ROWS;
+    const CONSUMER_WARPS: u32 = ROWS / WARP_ROWS;
+
+    #[inline(always)]
+    unsafe fn set_up(&self) {
+        let thread = thread::thread_idx_x();
+        // SAFETY: each barrier is set up by one thread, before the block's barrier.
+        unsafe {
+            if thread == 0 {
+                (0..3).for_each(|map| tma::prefetch(self.maps + map * TENSOR_MAP_BYTES));
+                self.keys.init(Self::CONSUMER_WARPS * self.key_readers());
+                self.values.init(Self::CONSUMER_WARPS);
+                self.queries.init(Self::CONSUMER_WARPS);
+                self.messages.init(Self::CONSUMER_WARPS + 2);
+                self.cleaning.init(1);
+                tma::fence();
+            }
+        }
+        thread::sync_threads();
+        team::follow_earlier_kernels();
+    }
+
+    #[inline(always)]
+    unsafe fn take_role(self) {
+        // SAFETY: the module's contract. The registers add up to at most the SM's 65,536.
+        unsafe {
+            let warp = warp::uniform(warp::index_in_block());
+            if warp < Self::CONSUMER_WARPS {
+                match Self::CONSUMERS {
+                    1 => {}
+                    2 => team::grow_registers::<232>(),
+                    _ => team::grow_registers::<160>(),
+                }
+                self.consume(warp);
+            } else {
+                match Self::CONSUMERS {
+                    1 => {}
+                    2 => team::shrink_registers::<40>(),
+                    _ => team::shrink_registers::<32>(),
+                }
+                match warp - Self::CONSUMER_WARPS {
+                    0 => self.claim_jobs_and_load_keys(),
+                    1 => self.load_values(),
+                    2 => self.load_queries(),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// The lanes that release a stage of K. Each reads a dense mask's bits there for itself.
+    #[inline(always)]
+    fn key_readers(&self) -> u32 {
+        if self.params.is_dense() { crate::WARP_LANES } else { 1 }
+    }
+
+    #[inline(always)]
+    fn message(&self) -> u32 {
+        shared::base() + Self::MEMORY.messages + self.messages.stage * MESSAGE_BYTES
+    }
+
+    /// The next job's number and its count of key tiles, unless all jobs have been claimed.
+    #[inline(always)]
+    unsafe fn receive(&mut self) -> Option<(u32, u32)> {
+        // SAFETY: the module's contract.
+        let [number, tiles] = unsafe {
+            self.messages.wait_until_full();
+            let words =
+                [0, 4].map(|offset| warp::uniform(shared::load_word(self.message() + offset)));
+            warp::sync();
+            self.messages.release();
+            words
+        };
+        self.messages.advance();
+        (number < self.params.schedule.jobs).then_some((number, tiles))
+    }
+}

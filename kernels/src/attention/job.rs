@@ -1,0 +1,259 @@
+//! Which rows a job has, which keys they see, and where those lie.
+
+use core::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Integers, Lengths, Params, View};
+use crate::divisor::Divisor;
+
+/// Reads a plan's tables.
+pub trait Reader: Copy {
+    fn read(self, integers: Integers, index: u32) -> u32;
+}
+
+#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+#[derive(Clone, Copy)]
+pub struct GpuReader(u64);
+
+#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+impl GpuReader {
+    /// # Safety
+    /// The launch's own words lie at this address, and the host has checked its tables' lengths.
+    #[inline(always)]
+    pub unsafe fn new(own_words: u64) -> Self {
+        Self(own_words)
+    }
+}
+
+#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+impl Reader for GpuReader {
+    #[inline(always)]
+    fn read(self, Integers { table, entry_bytes }: Integers, index: u32) -> u32 {
+        let address = table.address(self.0) + u64::from(index) * u64::from(entry_bytes as u32);
+        // SAFETY: the constructor's contract; indices come from the plan's own extents.
+        unsafe { crate::cuda::memory::load::<32>(address, true) }
+    }
+}
+
+/// The order of jobs. Heads go in *sections* whose K and V fit in L2 together. Within a section the
+/// last rows come first, since under a causal mask they take longest.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Schedule {
+    pub jobs: u32,
+    heads: Divisor,
+    section_jobs: Divisor,
+    section_heads: Divisor,
+    whole_sections: u32,
+    odd_section_heads: Divisor,
+    unused: u32,
+}
+
+impl Schedule {
+    /// All are at least 1, and there are at most [`Divisor::MAX`] jobs.
+    pub fn new(batch: u32, heads: u32, row_tiles: u32, section_heads: u32) -> Self {
+        let all_heads = batch * heads;
+        let section_heads = section_heads.min(all_heads);
+        Self {
+            jobs: all_heads * row_tiles,
+            heads: Divisor::new(heads),
+            section_jobs: Divisor::new(section_heads * row_tiles),
+            section_heads: Divisor::new(section_heads),
+            whole_sections: all_heads / section_heads,
+            odd_section_heads: Divisor::new((all_heads % section_heads).max(1)),
+            unused: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn heads(&self) -> u32 {
+        self.heads.get()
+    }
+
+    /// The sequence, head and row tile of a job. Counting backwards puts the odd section first,
+    /// and leaves a whole one to even out the blocks at the end.
+    #[inline(always)]
+    pub fn locate(&self, number: u32) -> [u32; 3] {
+        let (section, within) = self.section_jobs.div_rem(self.jobs - 1 - number);
+        let (whole, odd) =
+            (self.section_heads.div_rem(within), self.odd_section_heads.div_rem(within));
+        let (tile, head) = if section < self.whole_sections { whole } else { odd };
+        let (batch, head) = self.heads.div_rem(section * self.section_heads.get() + head);
+        [batch, head, tile]
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub batch: u32,
+    pub head: u32,
+    pub first_row: u32,
+    /// The sequence's first token in a packed tensor, and its length.
+    pub query_start: u32,
+    pub queries: u32,
+    pub key_start: u32,
+    pub keys: u32,
+}
+
+impl Lengths {
+    #[inline(always)]
+    fn of(&self, batch: u32, reader: impl Reader) -> (u32, u32) {
+        if !self.integers.table.is_present() {
+            return (0, self.most);
+        }
+        let entry = |index| (reader.read(self.integers, index) as i32).max(0) as u32;
+        let (first, end) = (entry(batch), entry(batch + self.is_cumulative));
+        let start = (first * self.is_cumulative).min(self.capacity);
+        (start, end.min(self.capacity).saturating_sub(start).min(self.most))
+    }
+}
+
+impl View {
+    /// The coordinates, outer and token, of a sequence's token. `start` is where it is packed.
+    #[inline(always)]
+    pub fn coordinates(&self, batch: u32, start: u32, token: u32) -> (u32, u32) {
+        if self.is_packed != 0 { (0, start + token) } else { (batch, token) }
+    }
+
+    #[inline(always)]
+    pub fn at(&self, head: u32, (outer, token): (u32, u32)) -> u64 {
+        self.address
+            + u64::from(outer) * self.outer
+            + u64::from(head) * self.head
+            + u64::from(token) * self.token
+    }
+}
+
+impl Params {
+    #[inline(always)]
+    pub fn job(&self, number: u32, rows: u32, reader: impl Reader) -> Job {
+        let [batch, head, tile] = self.schedule.locate(number);
+        self.job_at(batch, head, tile * rows, reader)
+    }
+
+    #[inline(always)]
+    pub fn job_at(&self, batch: u32, head: u32, first_row: u32, reader: impl Reader) -> Job {
+        let (query_start, queries) = self.queries.of(batch, reader);
+        let (key_start, keys) = self.keys.of(batch, reader);
+        Job { batch, head, first_row, query_start, queries, key_start, keys }
+    }
+
+    #[inline(always)]
+    pub fn is_paged(&self) -> bool {
+        self.pages.integers.table.is_present()
+    }
+
+    #[inline(always)]
+    pub fn is_dense(&self) -> bool {
+        self.dense.address != 0
+    }
+
+    #[inline(always)]
+    pub fn kv_head(&self, job: &Job) -> u32 {
+        self.group.div_rem(job.head).0
+    }
+
+    /// The page and token of a paged key. Past the sequence's end, the page is out of range.
+    #[inline(always)]
+    pub fn page_of(&self, job: &Job, key: u32, reader: impl Reader) -> (u32, u32) {
+        let (index, token) = self.pages.tokens.div_rem(key.min(job.keys - 1));
+        let page = reader.read(self.pages.integers, job.batch * self.pages.per_sequence + index);
+        (if key < job.keys { page.min(self.pages.count) } else { self.pages.count }, token)
+    }
+
+    /// The keys that `row` sees, but for a dense mask. Neither end ever falls as `row` rises.
+    #[inline(always)]
+    pub fn visible(&self, job: &Job, row: u32) -> Range<u32> {
+        let shift =
+            if self.is_bottom_right != 0 { job.keys as i32 - job.queries as i32 } else { 0 };
+        let (diagonal, [before, after]) = (row as i32 + shift, self.band);
+        let clamp = |key: i32| (key.max(0) as u32).min(job.keys);
+        clamp(diagonal - before as i32)..clamp(diagonal + after as i32 + 1)
+    }
+
+    /// The tiles of `keys` keys in which any of the job's `rows` sees something.
+    #[inline(always)]
+    pub fn key_tiles(&self, job: &Job, rows: u32, keys: u32) -> Range<u32> {
+        let end_row = job.queries.min(job.first_row + rows);
+        let start = self.visible(job, job.first_row).start;
+        let end = self.visible(job, end_row.wrapping_sub(1)).end;
+        if job.first_row < end_row && start < end { start / keys..end.div_ceil(keys) } else { 0..0 }
+    }
+
+    /// The keys that all of `rows` see, so that a tile within them needs no mask.
+    #[inline(always)]
+    pub fn clear_keys(&self, job: &Job, rows: Range<u32>) -> Range<u32> {
+        let end = if self.is_dense() { 0 } else { self.visible(job, rows.start).end };
+        self.visible(job, rows.end - 1).start..end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::attention::UNBOUNDED;
+    use crate::movement::Table;
+
+    impl Reader for &[i32] {
+        fn read(self, _: Integers, index: u32) -> u32 {
+            self[index as usize] as u32
+        }
+    }
+
+    #[test]
+    fn the_schedule_has_every_job_once() {
+        for section_heads in 1..20 {
+            let schedule = Schedule::new(3, 5, 4, section_heads);
+            let jobs: BTreeSet<_> =
+                (0..schedule.jobs).map(|number| schedule.locate(number)).collect();
+            assert_eq!(jobs.len(), 60);
+            assert!(jobs.iter().all(|&[batch, head, tile]| batch < 3 && head < 5 && tile < 4));
+        }
+    }
+
+    #[test]
+    fn bad_starts_on_the_device_stay_inside_the_tensor() {
+        let integers = Integers { table: Table::own(0), entry_bytes: 4 };
+        let lengths = Lengths { integers, is_cumulative: 1, most: 8, capacity: 20, unused: 0 };
+        let starts: &[i32] = &[-5, 3, 2, 15, i32::MAX, 0];
+        let found = [0, 1, 2, 3, 4].map(|batch| lengths.of(batch, starts));
+        assert_eq!(found, [(0, 3), (3, 0), (2, 8), (15, 5), (20, 0)]);
+    }
+
+    #[test]
+    fn tiles_that_are_skipped_are_hidden_and_clear_keys_are_visible() {
+        let bands = [[UNBOUNDED; 2], [UNBOUNDED, 0], [0, 0], [5, 2]];
+        for (band, is_bottom_right) in bands.into_iter().flat_map(|band| [(band, 0), (band, 1)]) {
+            for (queries, keys, first_row) in
+                (0..20 * 20 * 5).map(|n| (n % 20, n / 20 % 20, n / 400 * 4))
+            {
+                let params = Params { band, is_bottom_right, ..Params::zeroed() };
+                let job = Job {
+                    batch: 0,
+                    head: 0,
+                    first_row,
+                    query_start: 0,
+                    queries,
+                    key_start: 0,
+                    keys,
+                };
+                let tiles = params.key_tiles(&job, 4, 8);
+                let clear = params.clear_keys(&job, first_row..first_row + 4);
+                for (row, key) in (first_row..queries.min(first_row + 4))
+                    .flat_map(|r| (0..24).map(move |k| (r, k)))
+                {
+                    let shift = i64::from(is_bottom_right) * (i64::from(keys) - i64::from(queries));
+                    let ahead = i64::from(key) - i64::from(row) - shift;
+                    let sees =
+                        key < keys && (-i64::from(band[0])..=band[1].into()).contains(&ahead);
+                    assert_eq!(params.visible(&job, row).contains(&key), sees);
+                    assert!(if sees { tiles.contains(&(key / 8)) } else { !clear.contains(&key) });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Context attention: softmax(Q Kᵀ × scale) V, fused.
+//!
+//! A *job* is one tile of query rows of one head. It walks over the tiles of keys that its rows can
+//! see, and keeps a running softmax, so no score is ever stored.
+
+#[cfg(all(target_arch = "nvptx64", feature = "attention_hopper"))]
+mod hopper;
+mod job;
+mod mask;
+#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
+mod naive;
+#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
+mod pack;
+mod params;
+#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
+mod portable;
+#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+mod softmax;
+mod tiling;
+
+pub use job::{Job, Reader, Schedule};
+pub use mask::{MASK_KEYS, MASK_ROWS, PackedMask, bits_by_lane, range_bits};
+pub use params::{
+    DenseMask, HopperParams, Integers, Lengths, MAX_TOKENS, Pages, Params, UNBOUNDED, View,
+};
+pub use tiling::{HopperMemory, Tiling};
+
+use crate::manifest::{Builds, Entry, Module};
+
+/// A compiled kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Variant {
+    pub tiling: Tiling,
+    pub is_bf16: bool,
+    pub entry: Entry,
+}
+
+/// Declares a table of variants and, on the GPU, their entries.
+macro_rules! variants {
+    (
+        $table:ident, $feature:literal, $module:ident, $params:ty, $threads:ident, $shared_bytes:ident;
+        $($f16:ident, $bf16:ident: $dim:literal x $rows:literal x $keys:literal;)*
+    ) => {
+        pub const $table: [Variant; [$($dim, $dim),*].len()] = [$(
+            variants!(@row $f16, false, $dim, $rows, $keys, $params, $threads, $shared_bytes),
+            variants!(@row $bf16, true, $dim, $rows, $keys, $params, $threads, $shared_bytes),
+        )*];
+        $(
+            variants!(@entry $f16, false, $dim, $rows, $keys, $feature, $module, $params);
+            variants!(@entry $bf16, true, $dim, $rows, $keys, $feature, $module, $params);
+        )*
+    };
+    (@row $name:ident, $bf16:literal, $dim:literal, $rows:literal, $keys:literal, $params:ty, $threads:ident, $shared_bytes:ident) => {{
+        let tiling = Tiling { dim: $dim, rows: $rows, keys: $keys };
+        let entry = Entry::new::<$params>(stringify!($name), tiling.$threads(), tiling.$shared_bytes());
+        Variant { tiling, is_bf16: $bf16, entry }
+    }};
+    (@entry $name:ident, $bf16:literal, $dim:literal, $rows:literal, $keys:literal, $feature:literal, $module:ident, $params:ty) => {
+        #[cfg(all(target_arch = "nvptx64", feature = $feature))]
+        #[unsafe(no_mangle)]
+        unsafe extern "ptx-kernel" fn $name(params: $params, own_words: u64) {
+            let addresses = [crate::param_address!($name, 0), own_words];
+            // SAFETY: the host passes a checked plan, on the grid that this tiling asks for.
+            unsafe { $module::run::<$bf16, $rows, { $keys / 2 }, { $dim / 2 }>(&params, addresses) }
+        }
+    };
+}
+
+// For each head size, the largest tile comes first.
+variants! {
+    PORTABLE, "attention", portable, Params, portable_threads, portable_shared_bytes;
+    kvferry_attention_64x128_f16, kvferry_attention_64x128_bf16: 64 x 128 x 64;
+    kvferry_attention_64x64_f16, kvferry_attention_64x64_bf16: 64 x 64 x 64;
+    kvferry_attention_128x128_f16, kvferry_attention_128x128_bf16: 128 x 128 x 64;
+    kvferry_attention_128x64_f16, kvferry_attention_128x64_bf16: 128 x 64 x 64;
+    kvferry_attention_256x64_f16, kvferry_attention_256x64_bf16: 256 x 64 x 32;
+}
+
+variants! {
+    HOPPER, "attention_hopper", hopper, HopperParams, hopper_threads, hopper_shared_bytes;
+    kvferry_attention_sm90_64x192_f16, kvferry_attention_sm90_64x192_bf16: 64 x 192 x 128;
+    kvferry_attention_sm90_64x64_f16, kvferry_attention_sm90_64x64_bf16: 64 x 64 x 128;
+    kvferry_attention_sm90_128x128_f16, kvferry_attention_sm90_128x128_bf16: 128 x 128 x 128;
+    kvferry_attention_sm90_128x64_f16, kvferry_attention_sm90_128x64_bf16: 128 x 64 x 128;
+    kvferry_attention_sm90_256x128_f16, kvferry_attention_sm90_256x128_bf16: 256 x 128 x 64;
+    kvferry_attention_sm90_256x64_f16, kvferry_attention_sm90_256x64_bf16: 256 x 64 x 64;
+}
+
+/// Threads in a block of the kernels below.
+pub const HELPER_THREADS: u32 = 4 * MASK_ROWS;
+/// Zeroes the counter of jobs, and packs a dense mask: a block for each of its tiles.
+pub const PREPARE: Entry = Entry::new::<Params>("kvferry_attention_prepare", HELPER_THREADS, 0);
+/// The three steps of naive attention. Each loops over its work, so any grid will do.
+pub const NAIVE: [Entry; 3] = [
+    Entry::new::<Params>("kvferry_naive_scores", HELPER_THREADS, 0),
+    Entry::new::<Params>("kvferry_naive_softmax", HELPER_THREADS, 0),
+    Entry::new::<Params>("kvferry_naive_output", HELPER_THREADS, 0),
+];
+
+pub const PORTABLE_MODULE: Module = Module {
+    name: "attention",
+    entries: &crate::entries_of!(PORTABLE, PREPARE, NAIVE[0], NAIVE[1], NAIVE[2]),
+    builds: Builds::Portable,
+    uses_tensor_cores: true,
+};
+
+pub const HOPPER_MODULE: Module = Module {
+    name: "attention_hopper",
+    entries: &crate::entries_of!(HOPPER),
+    builds: Builds::Hopper,
+    uses_tensor_cores: true,
+};

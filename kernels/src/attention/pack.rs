@@ -1,0 +1,92 @@
+//! Prepares the workspace.
+
+use cuda_std::thread;
+
+use super::job::GpuReader;
+use super::mask::ones;
+use super::{DenseMask, MASK_KEYS, MASK_ROWS, Params, bits_by_lane};
+use crate::cuda::{memory, warp};
+
+/// Keys that each thread packs.
+const KEYS: u32 = 32;
+
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_words: u64) {
+    let (block, thread) = (thread::block_idx_x(), thread::thread_idx_x());
+    // SAFETY: the host passes a checked plan, and a block for each tile of its packed mask.
+    unsafe {
+        memory::store::<32>(params.counter, 0, params.counter != 0 && block == 0 && thread == 0);
+        if !params.is_dense() {
+            return;
+        }
+        let (rest, key_tile) = params.packed.key_tiles.div_rem(block);
+        let (batch, row_tile) = params.packed.row_tiles.div_rem(rest);
+        let (row, quarter) = (row_tile * MASK_ROWS + thread / 4, thread % 4);
+        let key = key_tile * MASK_KEYS + quarter * KEYS;
+
+        let job = params.job_at(batch, 0, 0, GpuReader::new(own_words));
+        let visible = if row < job.queries { params.visible(&job, row) } else { 0..0 };
+        let in_band =
+            ones(visible.end.saturating_sub(key)) & !ones(visible.start.saturating_sub(key));
+        let bits = in_band
+            & read(&params.dense, [batch, row, key], in_band, key + KEYS <= params.keys.most);
+
+        let words = params.packed.bits_at(batch, key_tile, row) + u64::from(quarter);
+        for (lane, &byte) in bits_by_lane(bits).iter().enumerate() {
+            memory::store::<8>(words + 4 * lane as u64, byte, true);
+        }
+        let shows = warp::any_in_block(bits != 0);
+        memory::store::<8>(params.packed.flag_at(batch, key_tile, row), shows as u32, thread == 0);
+    }
+}
+
+/// A bit for each of 32 keys, which is right for those that are `wanted`.
+///
+/// # Safety
+/// The wanted keys exist, and if any is wanted and the row `has_all`, so do the others.
+#[inline(always)]
+unsafe fn read(mask: &DenseMask, [batch, row, key]: [u32; 3], wanted: u32, has_all: bool) -> u32 {
+    let first = mask.address
+        + u64::from(batch) * mask.batch
+        + u64::from(row) * mask.row
+        + u64::from(key) * mask.element_bytes;
+    let is_bytes = mask.element_bytes == 1;
+    let mut bits = 0;
+    // SAFETY: the same contract, and whole cells are aligned.
+    unsafe {
+        if wanted != 0 && has_all && first.is_multiple_of(16) {
+            let cells = [0, 1, 2, 3]
+                .map(|cell| memory::load_cell(first + 16 * cell, cell < 2 || !is_bytes));
+            for index in 0..16 {
+                let word = cells[index / 4][index % 4];
+                bits |= match is_bytes {
+                    true => nonzero_bytes(word).unbounded_shl(4 * index as u32),
+                    false => nonzero_halves(word) << (2 * index),
+                };
+            }
+        } else {
+            let mut rest = wanted;
+            while rest != 0 {
+                let index = rest.trailing_zeros();
+                let address = first + u64::from(index) * mask.element_bytes;
+                let value = memory::load::<8>(address, is_bytes)
+                    | memory::load::<16>(address, !is_bytes) << 17;
+                bits |= u32::from(value != 0) << index;
+                rest &= rest - 1;
+            }
+        }
+    }
+    bits
+}
+
+#[inline(always)]
+fn nonzero_bytes(word: u32) -> u32 {
+    let tops = (((word & 0x7F7F_7F7F) + 0x7F7F_7F7F) | word) & 0x8080_8080;
+    tops.wrapping_mul(0x0020_4081) >> 28
+}
+
+/// Minus zero is zero.
+#[inline(always)]
+fn nonzero_halves(word: u32) -> u32 {
+    u32::from(word & 0x7FFF != 0) | u32::from(word & 0x7FFF_0000 != 0) << 1
+}

@@ -1,0 +1,111 @@
+//! What the host tells the attention kernels.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{PackedMask, Schedule};
+use crate::divisor::Divisor;
+use crate::movement::Table;
+use crate::tile::TensorMap;
+
+/// The most queries or keys in a sequence, so that positions and bands add up within 32 bits.
+pub const MAX_TOKENS: u32 = 1 << 29;
+/// A side of the band that hides nothing.
+pub const UNBOUNDED: u32 = 2 * MAX_TOKENS;
+
+/// Q, K, V or the output. Strides are in bytes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct View {
+    pub address: u64,
+    /// Between sequences, or pages.
+    pub outer: u64,
+    pub head: u64,
+    pub token: u64,
+    /// Whether sequences follow one another on the token axis.
+    pub is_packed: u64,
+}
+
+/// A table of 32-bit or 64-bit integers, of which the low words are read.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Integers {
+    pub table: Table,
+    pub entry_bytes: u64,
+}
+
+/// The lengths of the sequences' queries, or keys. A table on the device is clamped to fit.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Lengths {
+    /// If absent, every sequence has `most`.
+    pub integers: Integers,
+    /// Whether the table holds starts, with one more entry for the end.
+    pub is_cumulative: u32,
+    pub most: u32,
+    /// Tokens in the shortest packed tensor.
+    pub capacity: u32,
+    pub unused: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Pages {
+    /// If absent, K and V are not paged.
+    pub integers: Integers,
+    pub tokens: Divisor,
+    pub per_sequence: u32,
+    /// A page that is not below this reads as zeros.
+    pub count: u32,
+    /// Rows in the box of K's and V's tensor maps, paged or not.
+    pub box_rows: u32,
+}
+
+/// The caller's mask, in which anything but zero is visible. Strides are in bytes.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct DenseMask {
+    /// 0 if there is none.
+    pub address: u64,
+    pub batch: u64,
+    pub row: u64,
+    pub element_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Params {
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    pub out: View,
+    /// f32 [batch, head, query], or 0.
+    pub log_sum_exp: u64,
+    /// A word from which blocks claim jobs, or 0 if they take them in turn.
+    pub counter: u64,
+    /// Naive attention's [batch, head, query, key].
+    pub scores: u64,
+    pub queries: Lengths,
+    pub keys: Lengths,
+    pub pages: Pages,
+    pub dense: DenseMask,
+    pub packed: PackedMask,
+    pub schedule: Schedule,
+    /// Query heads for each KV head.
+    pub group: Divisor,
+    pub dim: u32,
+    /// Times log2(e), and above 0.
+    pub scale: f32,
+    /// Keys that a row sees before and after its diagonal.
+    pub band: [u32; 2],
+    /// Whether the diagonal ends at the last key, rather than starts at the first.
+    pub is_bottom_right: u32,
+    pub is_bf16: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct HopperParams {
+    /// Of Q, K and V, as [dim, token, head, outer].
+    pub maps: [TensorMap; 3],
+    pub common: Params,
+}

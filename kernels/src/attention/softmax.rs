@@ -1,0 +1,182 @@
+//! The running softmax of a warp's 16 rows, of which each lane has a share in two.
+
+use core::array;
+use core::f32::consts::LN_2;
+
+use super::{Job, Params, range_bits};
+use crate::cuda::float::{exp2, fma, log2, pack, reciprocal};
+use crate::cuda::{memory, warp};
+use crate::staging::{ROW_STEP, SLAB_SUMS, share_of_slab, slab_by_rows};
+use crate::tile::{CHUNK_BYTES, SLAB_COLUMNS};
+
+/// A row's base moves only when a score passes it by this many powers of two, so most tiles need no
+/// rescaling. Weights of up to 256 lose nothing in f16.
+const HEADROOM: f32 = 8.0;
+
+/// The row that a register belongs to: 0 or 1.
+#[inline(always)]
+const fn row_of(register: usize) -> usize {
+    register / 2 % 2
+}
+
+/// Combines a row's eight or more registers in four chains, which hides their latency.
+#[inline(always)]
+fn fold_row<const N: usize>(
+    values: &[f32; N],
+    row: usize,
+    combine: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let value = |index: usize| values[index / 2 * 4 + 2 * row + index % 2];
+    let mut chains: [f32; 4] = array::from_fn(value);
+    for index in 4..N / 2 {
+        chains[index % 4] = combine(chains[index % 4], value(index));
+    }
+    combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]))
+}
+
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+unsafe fn across_rows(mut values: [f32; 2], combine: impl Fn(f32, f32) -> f32) -> [f32; 2] {
+    for step in 0..2 {
+        // SAFETY: the same contract.
+        let others = values.map(|value| unsafe { warp::exchange(value, 1 << step) });
+        values = [combine(values[0], others[0]), combine(values[1], others[1])];
+    }
+    values
+}
+
+/// This lane's bits under the band, for the 16 rows from `first_row`.
+#[inline(always)]
+pub fn band_bits(params: &Params, job: &Job, first_row: u32, first_key: u32) -> [u32; 2] {
+    let lane = warp::fresh_lane();
+    [0, 8].map(|row| range_bits(lane, first_key, params.visible(job, first_row + lane / 4 + row)))
+}
+
+#[inline(always)]
+pub fn hide<const S: usize>(scores: &mut [f32; S], bits: [u32; 2]) {
+    for row in 0..2 {
+        for bit in 0..S / 2 {
+            let score = &mut scores[bit / 2 * 4 + 2 * row + bit % 2];
+            *score = if bits[row] & 1 << bit != 0 { *score } else { f32::NEG_INFINITY };
+        }
+    }
+}
+
+/// Weights `16 × step` onwards, as a left operand.
+#[inline(always)]
+pub fn operand<const BF16: bool, const S: usize>(weights: &[f32; S], step: usize) -> [u32; 4] {
+    array::from_fn(|word| {
+        pack::<BF16>(weights[8 * step + 2 * word], weights[8 * step + 2 * word + 1])
+    })
+}
+
+/// Multiplies each row by its factor, unless all of the warp's are 1.
+///
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn rescale<const O: usize>(out: &mut [f32; O], factors: [f32; 2]) {
+    // SAFETY: the same contract.
+    if unsafe { warp::any((factors[0] != 1.0) | (factors[1] != 1.0)) } {
+        for (register, value) in out.iter_mut().enumerate() {
+            *value *= factors[row_of(register)];
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Softmax {
+    /// Weights are 2^(scaled score - base). It starts finite, so that a hidden score gives 0.
+    bases: [f32; 2],
+    /// Of this lane's weights only.
+    sums: [f32; 2],
+}
+
+impl Softmax {
+    pub const NEW: Self = Self { bases: [f32::MIN; 2], sums: [0.0; 2] };
+
+    /// Turns scores into weights, and returns the factors for the output so far.
+    ///
+    /// # Safety
+    /// The whole warp calls it.
+    #[inline(always)]
+    pub unsafe fn weigh<const S: usize>(&mut self, scores: &mut [f32; S], scale: f32) -> [f32; 2] {
+        // SAFETY: the same contract.
+        let tops =
+            unsafe { across_rows([0, 1].map(|row| fold_row(scores, row, f32::max)), f32::max) };
+        let (tops, old) = (tops.map(|top| top * scale), self.bases);
+        self.bases =
+            [0, 1].map(|row| if tops[row] > old[row] + HEADROOM { tops[row] } else { old[row] });
+        let factors = [0, 1].map(|row| exp2(old[row] - self.bases[row]));
+        for (register, score) in scores.iter_mut().enumerate() {
+            *score = exp2(fma(*score, scale, -self.bases[row_of(register)]));
+        }
+        self.sums = [0, 1]
+            .map(|row| fma(self.sums[row], factors[row], fold_row(scores, row, |a, b| a + b)));
+        factors
+    }
+
+    /// Normalises and stores the 16 rows from `first_row`.
+    ///
+    /// # Safety
+    /// The whole warp calls it for a job of a checked plan, with staging memory of its own.
+    #[inline(always)]
+    pub unsafe fn finish<const BF16: bool, const O: usize>(
+        &self,
+        out: &[f32; O],
+        params: &Params,
+        job: &Job,
+        first_row: u32,
+        staging: u32,
+    ) {
+        let lane = warp::fresh_lane();
+        // SAFETY: the same contract.
+        let sums = unsafe { across_rows(self.sums, |a, b| a + b) };
+        let inverses = sums.map(|sum| if sum == 0.0 { 0.0 } else { reciprocal(sum) });
+        if params.log_sum_exp != 0 {
+            let head = u64::from(job.batch * params.schedule.heads() + job.head);
+            let values = [0, 1].map(|half| (self.bases[half] + log2(sums[half])) * LN_2);
+            for (half, &value) in values.iter().enumerate() {
+                let row = first_row + lane / 4 + 8 * half as u32;
+                let value = if row < job.queries { value } else { f32::NEG_INFINITY };
+                let address = params.log_sum_exp
+                    + 4 * (head * u64::from(params.queries.most) + u64::from(row));
+                // SAFETY: the row is one of the table's.
+                unsafe {
+                    memory::store::<32>(
+                        address,
+                        value.to_bits(),
+                        lane.is_multiple_of(4) && row < params.queries.most,
+                    )
+                };
+            }
+        }
+
+        // A padded output gets zeros past the sequence's end.
+        let end_row = if params.out.is_packed != 0 { job.queries } else { params.queries.most };
+        let (row, chunk) = share_of_slab();
+        let place = params.out.coordinates(job.batch, job.query_start, first_row + row);
+        let first = params.out.at(job.head, place) + u64::from(chunk * CHUNK_BYTES);
+        for slab in 0..2 * O as u32 / SLAB_COLUMNS {
+            // SAFETY: the staging memory is the warp's, and rows and columns are checked.
+            unsafe {
+                let rows = slab_by_rows(staging, |register| {
+                    let (at, inverse) =
+                        (slab as usize * SLAB_SUMS + register, inverses[row_of(register)]);
+                    pack::<BF16>(out[at] * inverse, out[at + 1] * inverse)
+                });
+                for (pass, words) in rows.iter().enumerate() {
+                    let step = ROW_STEP * pass as u32;
+                    let words = words
+                        .map(|word| if first_row + row + step < job.queries { word } else { 0 });
+                    let is_inside = first_row + row + step < end_row
+                        && slab * SLAB_COLUMNS + 8 * chunk < params.dim;
+                    let offset =
+                        u64::from(step) * params.out.token + u64::from(slab * SLAB_COLUMNS * 2);
+                    memory::store_cell(first + offset, words, is_inside);
+                }
+            }
+        }
+    }
+}

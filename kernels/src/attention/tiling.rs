@@ -1,0 +1,77 @@
+//! Tile sizes, and the threads and shared memory that follow from them.
+
+use crate::tile::{STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiling {
+    /// Smaller heads are padded with zeros.
+    pub dim: u32,
+    pub rows: u32,
+    pub keys: u32,
+}
+
+/// Offsets in a Hopper block's shared memory. Q comes first.
+pub struct HopperMemory {
+    pub stages: u32,
+    pub keys: u32,
+    pub values: u32,
+    pub staging: u32,
+    pub masks: u32,
+    /// Those of the rings of K, V, Q and messages, and one for a tile of V that needs cleaning.
+    pub barriers: [u32; 5],
+    pub messages: u32,
+    pub end: u32,
+}
+
+impl Tiling {
+    pub const fn query_bytes(self) -> u32 {
+        self.rows * self.dim * 2
+    }
+
+    pub const fn key_bytes(self) -> u32 {
+        self.keys * self.dim * 2
+    }
+
+    pub const fn mask_bytes(self) -> u32 {
+        self.rows * super::MASK_KEYS / 8
+    }
+
+    pub const fn portable_threads(self) -> u32 {
+        WARPGROUP_THREADS
+    }
+
+    /// Q, K, V and the job.
+    pub const fn portable_shared_bytes(self) -> u32 {
+        self.query_bytes() + 2 * self.key_bytes() + 32
+    }
+
+    /// The consumers, and a warpgroup of producers.
+    pub const fn hopper_threads(self) -> u32 {
+        (self.rows / WARPGROUP_ROWS + 1) * WARPGROUP_THREADS
+    }
+
+    pub const fn hopper_shared_bytes(self) -> u32 {
+        self.hopper_memory().end
+    }
+
+    pub const fn hopper_memory(self) -> HopperMemory {
+        let stages = if self.dim == 64 { 4 } else { 2 };
+        let keys = self.query_bytes();
+        let values = keys + stages * self.key_bytes();
+        let staging = values + stages * self.key_bytes();
+        let masks = staging + self.rows / WARP_ROWS * STAGING_BYTES;
+        let first = masks + stages * self.mask_bytes();
+        let barriers = [first, first + 64, first + 128, first + 144, first + 176];
+        let messages = first + 192;
+        HopperMemory {
+            stages,
+            keys,
+            values,
+            staging,
+            masks,
+            barriers,
+            messages,
+            end: messages + 16,
+        }
+    }
+}

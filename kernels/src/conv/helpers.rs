@@ -1,0 +1,50 @@
+//! The small kernels round a convolution.
+
+use core::array;
+
+use cuda_std::thread;
+
+use super::output::join;
+use super::{BF16, Cast, HELPER_THREADS, Sum};
+use crate::cuda::float::pack_as;
+use crate::cuda::memory;
+
+#[inline(always)]
+fn thread_in_grid() -> u32 {
+    thread::block_idx_x() * HELPER_THREADS + thread::thread_idx_x()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_conv_sum(
+    Sum { output, groups, splits }: Sum,
+    own_words: u64,
+) {
+    let ((pixel, group), mut sums) = (groups.div_rem(thread_in_grid()), [0.0; 8]);
+    let mut address = own_words + 32 * u64::from(thread_in_grid());
+    // SAFETY: the host passes a checked plan, whose own words hold these sums.
+    unsafe {
+        for _ in 0..splits {
+            let part = join(
+                [0, 16].map(|offset| memory::load_cell(address + offset, pixel < output.pixels)),
+            );
+            sums = array::from_fn(|index| sums[index] + part[index]);
+            address += 32 * u64::from(output.pixels * groups.get());
+        }
+        output.finish(output.memory.address(own_words), pixel, 8 * group, sums);
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_conv_cast(cast: Cast, _: u64) {
+    let index = thread_in_grid();
+    let (rest, channel) = cast.channels.div_rem(index);
+    let (outer, tap) = cast.taps.div_rem(rest);
+    let from = (outer * cast.channels.get() + channel) * cast.taps.get() + tap;
+    // SAFETY: both arrays have `count` elements.
+    unsafe {
+        let value =
+            f32::from_bits(memory::load::<32>(cast.src + 4 * u64::from(from), index < cast.count));
+        let word = pack_as(cast.element == BF16, value, 0.0);
+        memory::store::<16>(cast.dst + 2 * u64::from(index), word, index < cast.count);
+    }
+}

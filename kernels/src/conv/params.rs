@@ -1,0 +1,152 @@
+//! What the host tells the conv kernels, and their index arithmetic. Pairs are x, then y.
+
+use core::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::divisor::Divisor;
+use crate::movement::Table;
+use crate::tile::TensorMap;
+
+pub const F16: u32 = 0;
+pub const BF16: u32 = 1;
+pub const F32: u32 = 2;
+
+/// Where sums go, and what is done to them on the way.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Output {
+    pub memory: Table,
+    /// In bytes: x, y, image, and split if these are partial sums.
+    pub strides: [u64; 4],
+    /// 0 if there is none.
+    pub bias: u64,
+    pub size: [Divisor; 2],
+    pub pixels: u32,
+    pub filters: u32,
+    pub element: u32,
+    pub bias_element: u32,
+    pub has_relu: u32,
+    /// Whether each eight filters of a pixel are whole, aligned cells.
+    pub is_aligned: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Params {
+    pub input: u64,
+    pub weights: u64,
+    pub output: Output,
+    pub size: [u32; 2],
+    pub stride: [u32; 2],
+    pub padding: [u32; 2],
+    pub dilation: [u32; 2],
+    /// Channels or, on Hopper, steps in one tap.
+    pub per_tap: Divisor,
+    pub filter_width: Divisor,
+    pub filter_tiles: Divisor,
+    /// Blocks that share each tile's steps.
+    pub splits: Divisor,
+    pub tiles: u32,
+    /// Terms in each sum.
+    pub depth: u32,
+    pub steps: u32,
+    /// Whether each eight channels are aligned cells.
+    pub is_vectorised: u32,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct HopperParams {
+    /// The input for loads by tap, and the weights as [channel, tap, filter, 1].
+    pub maps: [TensorMap; 2],
+    pub common: Params,
+}
+
+/// Partial sums, f32 [split, pixel, group of eight filters], in the plan's own words.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Sum {
+    pub output: Output,
+    pub groups: Divisor,
+    pub splits: u32,
+}
+
+/// f32 [outer, channel, tap] to 16-bit [outer, tap, channel].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Cast {
+    pub src: u64,
+    pub dst: u64,
+    pub channels: Divisor,
+    pub taps: Divisor,
+    pub count: u32,
+    pub element: u32,
+}
+
+impl Output {
+    /// A pixel's x, y and image.
+    #[inline(always)]
+    pub fn locate(&self, pixel: u32) -> [u32; 3] {
+        let (rest, x) = self.size[0].div_rem(pixel);
+        let (image, y) = self.size[1].div_rem(rest);
+        [x, y, image]
+    }
+
+    #[inline(always)]
+    pub fn offset(&self, pixel: u32) -> u64 {
+        let ([x, y, image], strides) = (self.locate(pixel), self.strides);
+        u64::from(x) * strides[0] + u64::from(y) * strides[1] + u64::from(image) * strides[2]
+    }
+}
+
+impl Params {
+    /// Where an output pixel's window starts: x and y, which wrap below 0, and the image.
+    #[inline(always)]
+    pub fn window(&self, pixel: u32) -> [u32; 3] {
+        let [x, y, image] = self.output.locate(pixel);
+        let start = |at: u32, axis: usize| {
+            at.wrapping_mul(self.stride[axis]).wrapping_sub(self.padding[axis])
+        };
+        [start(x, 0), start(y, 1), image]
+    }
+
+    /// How far into a window a tap lies.
+    #[inline(always)]
+    pub fn reach(&self, tap: u32) -> [u32; 2] {
+        let (y, x) = self.filter_width.div_rem(tap);
+        [x * self.dilation[0], y.wrapping_mul(self.dilation[1])]
+    }
+
+    /// The steps of one of the blocks that share a tile.
+    #[inline(always)]
+    pub fn steps_of(&self, split: u32) -> Range<u32> {
+        self.splits.div_rem(self.steps * split).0..self.splits.div_rem(self.steps * (split + 1)).0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn splits_share_the_steps_evenly() {
+        for (steps, splits) in
+            (1..50).flat_map(|steps| (1..=8.min(steps)).map(move |splits| (steps, splits)))
+        {
+            let params = Params { steps, splits: Divisor::new(splits), ..Params::zeroed() };
+            assert!((0..splits).flat_map(|split| params.steps_of(split)).eq(0..steps));
+            assert!((0..splits).all(|split| params.steps_of(split).len() as u32 >= steps / splits));
+        }
+    }
+
+    #[test]
+    fn windows_and_taps_follow_stride_padding_and_dilation() {
+        let output = Output { size: [5, 4].map(Divisor::new), ..Output::zeroed() };
+        let (stride, padding, dilation, filter_width) = ([2, 3], [1, 4], [2, 5], Divisor::new(3));
+        let params = Params { output, stride, padding, dilation, filter_width, ..Params::zeroed() };
+        assert_eq!(params.window(0).map(|at| at as i32), [-1, -4, 0]);
+        assert_eq!(params.window(20 + 2 * 5 + 3), [5, 2, 1]);
+        assert_eq!(params.reach(5), [4, 5]);
+    }
+}

@@ -1,0 +1,59 @@
+//! Floating-point instructions that Rust does not reach. `BF16` picks bf16 rather than f16.
+
+use core::arch::asm;
+
+macro_rules! pure {
+    ($template:expr $(, $operand:expr)*) => {{
+        let result;
+        // SAFETY: arithmetic on registers.
+        unsafe {
+            asm!($template, out(reg32) result $(, in(reg32) $operand)*, options(nostack, nomem, pure));
+        }
+        result
+    }};
+}
+
+/// `a * b + c`, which Rust would round twice.
+#[inline(always)]
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
+    pure!("fma.rn.f32 {}, {}, {}, {};", a, b, c)
+}
+
+#[inline(always)]
+pub fn exp2(x: f32) -> f32 {
+    pure!("ex2.approx.ftz.f32 {}, {};", x)
+}
+
+#[inline(always)]
+pub fn log2(x: f32) -> f32 {
+    pure!("lg2.approx.ftz.f32 {}, {};", x)
+}
+
+#[inline(always)]
+pub fn reciprocal(x: f32) -> f32 {
+    pure!("rcp.approx.ftz.f32 {}, {};", x)
+}
+
+/// Rounds two values into one word, the first in its low half.
+#[inline(always)]
+pub fn pack<const BF16: bool>(first: f32, second: f32) -> u32 {
+    match BF16 {
+        true => pure!("cvt.rn.bf16x2.f32 {}, {}, {};", second, first),
+        false => pure!("cvt.rn.f16x2.f32 {}, {}, {};", second, first),
+    }
+}
+
+/// [`pack`], for a type that is known only at run time.
+#[inline(always)]
+pub fn pack_as(is_bf16: bool, first: f32, second: f32) -> u32 {
+    if is_bf16 { pack::<true>(first, second) } else { pack::<false>(first, second) }
+}
+
+/// The value in the low half of `word`.
+#[inline(always)]
+pub fn unpack(is_bf16: bool, word: u32) -> f32 {
+    match is_bf16 {
+        true => f32::from_bits(word << 16),
+        false => pure!("{{ .reg .b16 h; cvt.u16.u32 h, {1}; cvt.f32.f16 {0}, h; }}", word),
+    }
+}

@@ -1,0 +1,101 @@
+//! Shared memory, by its 32-bit addresses.
+//!
+//! The contract of every unsafe function: the address is aligned, lies in the block's shared
+//! memory, and no other thread's access races with this one.
+
+#![expect(clippy::missing_safety_doc, reason = "the module states it")]
+
+use core::arch::{asm, global_asm};
+
+global_asm!(".extern .shared .align 1024 .b8 kvferry_shared[];");
+
+/// Where the block's dynamic shared memory starts.
+#[inline(always)]
+pub fn base() -> u32 {
+    let address;
+    // SAFETY: only takes the address of the array declared above.
+    unsafe {
+        asm!("mov.u32 {}, kvferry_shared;", out(reg32) address, options(nostack, nomem, pure));
+    }
+    address
+}
+
+#[inline(always)]
+pub unsafe fn load_word(address: u32) -> u32 {
+    let word;
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!("ld.shared.u32 {}, [{}];", out(reg32) word, in(reg32) address, options(nostack))
+    };
+    word
+}
+
+#[inline(always)]
+pub unsafe fn load_chunk(address: u32) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "ld.shared.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg32) address,
+            options(nostack),
+        );
+    }
+    [a, b, c, d]
+}
+
+#[inline(always)]
+pub unsafe fn store_word(address: u32, word: u32) {
+    // SAFETY: the module's contract.
+    unsafe { asm!("st.shared.u32 [{}], {};", in(reg32) address, in(reg32) word, options(nostack)) }
+}
+
+#[inline(always)]
+pub unsafe fn store_pair(address: u32, [a, b]: [f32; 2]) {
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!("st.shared.v2.f32 [{}], {{{}, {}}};", in(reg32) address, in(reg32) a, in(reg32) b, options(nostack));
+    }
+}
+
+#[inline(always)]
+pub unsafe fn store_chunk(address: u32, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "st.shared.v4.u32 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+            options(nostack),
+        );
+    }
+}
+
+/// Starts to copy a chunk from `global` or, unless `active`, to fill it with zeros.
+///
+/// If `active`, `global` must also be aligned and readable.
+#[inline(always)]
+pub unsafe fn copy_chunk(address: u32, global: u64, active: bool) {
+    // SAFETY: the module's contract, and a source that is ignored is not read.
+    unsafe {
+        asm!(
+            "{{ .reg .pred ignores; setp.eq.u32 ignores, {2}, 0;",
+            "cp.async.cg.shared.global.L2::128B [{0}], [{1}], 16, ignores; }}",
+            in(reg32) address, in(reg64) global, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+}
+
+/// Closes a group of this thread's copies.
+#[inline(always)]
+pub fn commit_copies() {
+    // SAFETY: touches no memory.
+    unsafe { asm!("cp.async.commit_group;", options(nostack)) }
+}
+
+/// Waits for all but the last `PENDING` groups of this thread's copies.
+#[inline(always)]
+pub fn wait_for_copies<const PENDING: u32>() {
+    // SAFETY: only waits.
+    unsafe { asm!("cp.async.wait_group {};", const PENDING, options(nostack)) }
+}

@@ -1,0 +1,166 @@
+//! Attentions whose answers are known. Q and K are zero, so the weights are uniform.
+
+use std::f32::consts::LN_2;
+
+use kvferry::{
+    Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Ids, Layout,
+    Options, Pool, Shape, Tokens, order, transfer_tokens,
+};
+
+use crate::support::halves::{read_f32, read_rows, rows_of};
+use crate::support::upload;
+
+const DIM: usize = 64;
+
+fn one_head(queries: usize, keys: usize) -> AttentionShape {
+    AttentionShape { batch: 1, heads: 1, kv_heads: 1, queries, keys, dim: DIM }
+}
+
+struct Uniform {
+    device: Device,
+    /// Q, K, V and the output.
+    tensors: [DeviceBuffer; 4],
+}
+
+impl Uniform {
+    /// `values` has a number for each row of V. Where that is NaN, so is K.
+    fn new(device: &Device, query_rows: usize, values: &[f32]) -> Self {
+        let keys = Vec::from_iter(values.iter().map(|value| 0.0 * value));
+        let rows = [&vec![0.0; query_rows][..], &keys, values, &vec![f32::NAN; query_rows]];
+        Self { device: device.clone(), tensors: rows.map(|rows| rows_of(device, rows, DIM)) }
+    }
+
+    fn padded(&self, shape: AttentionShape) -> Attention<'_> {
+        let [q, k, v, out] = self.tensors.each_ref().map(Tokens::padded);
+        Attention::new(shape, Element::F16, q, k, v, out)
+    }
+
+    fn rows(&self, attention: Attention) -> Vec<f32> {
+        let workspace =
+            self.device.alloc(attention.workspace_bytes(&self.device).unwrap()).unwrap();
+        attention.workspace(&workspace).plan(&self.device).unwrap().run().unwrap();
+        read_rows(&self.device, &self.tensors[3], DIM)
+    }
+}
+
+pub fn row_with_no_visible_key(device: &Device) {
+    let (uniform, mask) = (Uniform::new(device, 2, &[1.0, 3.0]), upload(device, &[1u8, 1, 0, 0]));
+    assert_eq!(
+        uniform.rows(uniform.padded(one_head(2, 2)).mask(DenseMask::bytes(&mask))),
+        [2.0, 0.0]
+    );
+    let repeated = DenseMask::bytes(&mask).strides([0, 0]);
+    assert_eq!(uniform.rows(uniform.padded(one_head(2, 2)).mask(repeated).causal()), [1.0, 2.0]);
+    assert_eq!(uniform.rows(uniform.padded(one_head(2, 0))), [0.0, 0.0]);
+}
+
+pub fn more_queries_than_keys(device: &Device) {
+    let (uniform, sums) = (Uniform::new(device, 4, &[1.0, 3.0]), device.alloc(16).unwrap());
+    assert_eq!(
+        uniform.rows(uniform.padded(one_head(4, 2)).causal().log_sum_exp(&sums)),
+        [0.0, 0.0, 1.0, 2.0]
+    );
+    assert_eq!(read_f32(device, &sums), [f32::NEG_INFINITY, f32::NEG_INFINITY, 0.0, LN_2]);
+}
+
+pub fn causal_alignment(device: &Device) {
+    let uniform = Uniform::new(device, 1, &[1.0, 2.0, 6.0]);
+    let causal = || uniform.padded(one_head(1, 3)).causal();
+    assert_eq!(uniform.rows(causal()), [3.0]);
+    assert_eq!(uniform.rows(causal().diagonal(Diagonal::TopLeft)), [1.0]);
+}
+
+pub fn empty_sequences(device: &Device) {
+    let uniform =
+        Uniform::new(device, 2 * 4, &[1.0, 3.0, 2.0, 4.0, 6.0].map(|value| [value; 2]).concat());
+    let [q, k, v, out] = uniform.tensors.each_ref().map(Tokens::packed);
+    let shape = AttentionShape { batch: 4, heads: 4, kv_heads: 2, queries: 1, keys: 3, dim: DIM };
+    let attention = Attention::new(shape, Element::F16, q, k, v, out).query_starts([0, 0, 1, 1, 2]);
+    assert_eq!(uniform.rows(attention.key_starts([0, 0, 2, 2, 5])), [[2.0; 4], [4.0; 4]].concat());
+}
+
+pub fn nan_beyond_the_length(device: &Device) {
+    let uniform = Uniform::new(device, 1, &[&[1.0, 3.0][..], &[f32::NAN; 126]].concat());
+    assert_eq!(uniform.rows(uniform.padded(one_head(1, 128)).key_lengths([2])), [2.0]);
+}
+
+pub fn more_sequences_than_a_grid_side(device: &Device) {
+    let values = Vec::from_iter((0..65_536).map(|batch| (batch % 7) as f32));
+    let uniform = Uniform::new(device, values.len(), &values);
+    assert!(
+        uniform.rows(uniform.padded(AttentionShape { batch: values.len(), ..one_head(1, 1) }))
+            == values
+    );
+}
+
+/// Late scores far above the first ones make the running softmax rescale what it has.
+pub fn rising_scores(device: &Device) {
+    let uniform = Uniform::new(device, 1, &[[7.0; 300], [3.0; 300]].concat());
+    let (q, k) =
+        (rows_of(device, &[1.0], DIM), rows_of(device, &[[0.0; 300], [8.0; 300]].concat(), DIM));
+    let [_, _, v, out] = uniform.tensors.each_ref().map(Tokens::padded);
+    assert_eq!(
+        uniform.rows(Attention::new(
+            one_head(1, 600),
+            Element::F16,
+            Tokens::padded(&q),
+            Tokens::padded(&k),
+            v,
+            out
+        )),
+        [3.0]
+    );
+}
+
+pub fn a_stride_of_0_says_why_it_is_portable(device: &Device) {
+    let uniform = Uniform::new(device, 2, &[1.0, 3.0]);
+    let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
+    let [k, v] = [1, 2].map(|tensor| Tokens::padded_strided(&uniform.tensors[tensor], [0, 0, DIM]));
+    let attention =
+        Attention::new(AttentionShape { batch: 2, ..one_head(1, 2) }, Element::F16, q, k, v, out);
+    assert!(attention.clone().plan(device).unwrap().to_string().contains("mma.sync"));
+    assert_eq!(uniform.rows(attention), [2.0, 2.0]);
+}
+
+/// The restored tokens of layer 1, head 1 have the values 0 to 19; all else in the pool is NaN.
+pub fn a_restored_cache_is_usable_as_it_lies(device: &Device) {
+    let shape =
+        Shape { blocks: 5, layers: 2, kv: 2, tokens: 16, heads: 2, dim: DIM, element_bytes: 2 };
+    let value =
+        |row: usize| (row / 40 % 2 * (row / 80 * (row / 2 % 20) + 100 * (1 - row % 2))) as f32;
+    let saved = rows_of(device, &Vec::from_iter((0..160).map(value)), DIM);
+    let saved_layout =
+        Layout::new(Shape { blocks: 1, tokens: 20, ..shape }, order::OPERATIONAL).unwrap();
+    let saved = Pool::new(device, saved_layout, [&saved]).unwrap();
+    for order in [
+        order::VLLM_NHD,
+        order::VLLM_HND,
+        order::VLLM_PACKED,
+        order::SGLANG_PER_LAYER,
+        order::UNIVERSAL,
+    ] {
+        let layout = Layout::new(shape, order).unwrap();
+        let parts = Vec::from_iter(
+            (0..layout.parts()).map(|_| rows_of(device, &[f32::NAN], layout.part_bytes() / 2)),
+        );
+        let (pool, slots) =
+            (Pool::new(device, layout, &parts).unwrap(), Vec::from_iter((64..80).chain(16..20)));
+        transfer_tokens(&saved, &pool, 0..20, &slots).plan(&Options::new()).unwrap().run().unwrap();
+
+        let (uniform, [k, v]) = (Uniform::new(device, 2, &[]), pool.keys_and_values(1).unwrap());
+        let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
+        let shape = AttentionShape { heads: 2, kv_heads: 2, ..one_head(1, 48) };
+        let attention = Attention::new(shape, Element::F16, q, k, v, out).key_lengths([20]);
+        assert_eq!(
+            uniform.rows(attention.clone().block_table([4, 1, -1])),
+            [109.5, 9.5],
+            "{order}"
+        );
+        let missing = upload(device, &[4i64, 5, 0]);
+        assert_eq!(
+            uniform.rows(attention.block_table(Ids::on_device_i64(&missing))),
+            [86.0, 6.0],
+            "{order}"
+        );
+    }
+}
