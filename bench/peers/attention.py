@@ -1,11 +1,14 @@
 """kvferry.attention beside PyTorch's cuDNN and FlashAttention-2 back ends, in f16."""
 
+import argparse
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from graph_timing import microseconds
+from results import save
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kvferry
@@ -68,20 +71,26 @@ def measure(
     return {name: operations / time / 1e6 for name, time in zip(contestants, times, strict=True)}
 
 
-def main() -> None:
+def main(path: Path | None) -> None:
     print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}: TFLOP/s")
     print(
         "| B, H, queries, keys, D | Mask |", *(f"{name} |" for name in COLUMNS), "Against cuDNN |"
     )
-    ratios = []
+    ratios, rows = [], []
     for shape in SHAPES:
         rates = measure(*shape)
         ratio = rates["kvferry"] / rates["cuDNN"]
         ratios += [ratio] if shape[-1] != "dense" else []
+        case = "x".join(map(str, shape[:-1])) + f" {shape[-1]}"
+        rows += [("Attention", case, name, rates[name]) for name in COLUMNS[:3] if name in rates]
         cells = [f"{rates[name]:.0f}" if name in rates else "" for name in COLUMNS]
         print("|", " | ".join([str(shape[:-1])[1:-1], shape[-1], *cells, f"{ratio:.2f}"]), "|")
     print(f"Geometric mean without a dense mask: {statistics.geometric_mean(ratios):.2f}")
+    if path:
+        save(path, rows)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", type=Path, help="a file for `bench report --peers`")
+    main(parser.parse_args().save)

@@ -2,10 +2,13 @@
 
 import argparse
 import statistics
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from graph_timing import microseconds
+from results import save
 
 import kvferry
 
@@ -39,7 +42,7 @@ def normal(*shape: int) -> Any:
 def measure(shape: Shape) -> list[float]:
     images, channels, side, filters, taps, stride = shape
     x, w = normal(images, channels, side, side), normal(filters, channels, taps, taps)
-    contestants = [
+    contestants: list[Callable[[], Any]] = [
         lambda: torch.conv2d(x, w, None, stride, taps // 2),
         lambda: kvferry.conv2d(x, w, None, stride, taps // 2),
     ]
@@ -49,7 +52,8 @@ def measure(shape: Shape) -> list[float]:
     return microseconds(contestants, 20)
 
 
-def main(with_resnet: bool) -> None:
+def main(with_resnet: bool, path: Path | None) -> None:
+    rows = []
     torch.backends.cudnn.benchmark = True
     groups: dict[str, list[Shape]] = {
         name: [(images, channels, side, channels, 3, 1) for images, channels, side in shapes]
@@ -64,12 +68,21 @@ def main(with_resnet: bool) -> None:
         for shape in shapes:
             theirs, ours = measure(shape)
             ratios.append(theirs / ours)
+            images, channels, side, filters, taps, stride = shape
+            operations = 2e-6 * images * (side // stride) ** 2 * filters * channels * taps**2
+            case = f"N={images} C={channels}>{filters} {side}px {taps}x{taps}/{stride}"
+            for contestant, time in [("cuDNN", theirs), ("kvferry", ours)]:
+                rows.append((f"conv2d: {name}", case, contestant, operations / time))
             print(f"| {str(shape)[1:-1]} | {theirs:.1f} | {ours:.1f} | {ratios[-1]:.2f} |")
         mean = statistics.geometric_mean(ratios)
         print(f"{name}: geometric mean {mean:.2f}, least {min(ratios):.2f}\n")
+    if path:
+        save(path, rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resnet", action="store_true", help="add the layers of ResNet-50")
-    main(parser.parse_args().resnet)
+    parser.add_argument("--save", type=Path, help="a file for `bench report --peers`")
+    arguments = parser.parse_args()
+    main(arguments.resnet, arguments.save)

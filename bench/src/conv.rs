@@ -11,7 +11,7 @@ use crate::table::{Table, say};
 use crate::workload::Dtype;
 
 /// Images, channels and side. Filters are 3 × 3 and as many as the channels, with a padding of 1.
-const SHAPES: [[usize; 3]; 8] = [
+pub const SHAPES: [[usize; 3]; 8] = [
     [1, 64, 32],
     [1, 128, 32],
     [1, 256, 32],

@@ -6,22 +6,20 @@ use std::num::NonZeroUsize;
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use kvferry::Route;
 use kvferry::validate::{Timing, race};
+use kvferry::{Route, Shape};
 
 use crate::machine::{Machine, skip_if_too_large};
 use crate::table::say;
 use crate::workload::{Arrangement, Direction, Workload, label};
-
-/// Llama 3.1 70B in bf16: 80 layers of K and V, each with 8 heads of 128.
-const CHUNKS_PER_BLOCK: u128 = 80 * 2;
-const CHUNK_BYTES_PER_TOKEN: u128 = 8 * 128 * 2;
 
 const HEADER: &str = "tokens_per_block,num_blocks,pattern,direction,backend,total_bytes,inner_bytes,\
                       copy_size,num_copies,median_ms,bandwidth_gbps";
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    model: crate::model::Arguments,
     /// Blocks in a transfer.
     #[arg(long, value_delimiter = ',', default_value = "1,2,4,8,16,32,64,128,256")]
     num_blocks: Vec<NonZeroUsize>,
@@ -87,6 +85,7 @@ enum Pattern {
 
 #[derive(Clone, Copy)]
 struct Case {
+    model: Shape,
     tokens: u128,
     blocks: u128,
     direction: Direction,
@@ -95,17 +94,16 @@ struct Case {
 
 impl Case {
     fn chunk_bytes(self) -> u128 {
-        self.tokens * CHUNK_BYTES_PER_TOKEN
+        self.tokens * (self.model.heads * self.model.dim * self.model.element_bytes) as u128
     }
 
     fn arrangement(self) -> Arrangement {
+        let chunks = (self.model.layers * self.model.kv) as u128;
         let (pieces, piece_bytes) = match self.pattern {
-            Pattern::FcToFc => (self.blocks, self.chunk_bytes() * CHUNKS_PER_BLOCK),
-            Pattern::LwToFc | Pattern::Scattered => {
-                (self.blocks * CHUNKS_PER_BLOCK, self.chunk_bytes())
-            }
+            Pattern::FcToFc => (self.blocks, self.chunk_bytes() * chunks),
+            Pattern::LwToFc | Pattern::Scattered => (self.blocks * chunks, self.chunk_bytes()),
         };
-        let adjacent = if self.pattern == Pattern::LwToFc { CHUNKS_PER_BLOCK } else { 1 };
+        let adjacent = if self.pattern == Pattern::LwToFc { chunks } else { 1 };
         Arrangement {
             pieces,
             piece_bytes,
@@ -134,12 +132,13 @@ impl Case {
 }
 
 impl Arguments {
-    fn cases(&self) -> Vec<Case> {
+    fn cases(&self, model: Shape) -> Vec<Case> {
         let mut cases = Vec::new();
         for tokens in self.tokens_per_block.iter().map(|tokens| tokens.get() as u128) {
             for blocks in self.num_blocks.iter().map(|blocks| blocks.get() as u128) {
                 for &direction in &self.direction {
                     cases.extend(self.pattern.iter().map(|&pattern| Case {
+                        model,
                         tokens,
                         blocks,
                         direction,
@@ -174,11 +173,12 @@ impl Arguments {
 }
 
 pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
+    let model = arguments.model.resolve()?;
     arguments.check_against(machine)?;
-    writeln!(io::stderr(), "{}", machine.describe())?;
+    writeln!(io::stderr(), "{}\nModel: {}", machine.describe(), model.description)?;
     say(HEADER)?;
 
-    let cases = arguments.cases();
+    let cases = arguments.cases(model.shape);
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed} {msg:32}")?;
     let bar = ProgressBar::new(cases.len() as u64)
         .with_style(style)

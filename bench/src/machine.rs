@@ -33,9 +33,11 @@ impl Machine {
         let (device, no_gpu) =
             match Device::open_with(0, &DeviceOptions::new().portable_kernels(portable)) {
                 Ok(device) => (device, None),
-                Err(error @ (Error::NoGpu { .. } | Error::UnsupportedGpu { .. })) => {
-                    (Device::cpu(), Some(error))
-                }
+                Err(
+                    error @ (Error::NoGpu { .. }
+                    | Error::UnsupportedGpu { .. }
+                    | Error::DriverTooOld { .. }),
+                ) => (Device::cpu(), Some(error)),
                 Err(error @ Error::Driver { call: "cuInit", .. }) => (Device::cpu(), Some(error)),
                 Err(error) => return Err(error.into()),
             };

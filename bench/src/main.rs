@@ -2,11 +2,15 @@
 
 mod attention;
 mod conv;
+mod doctor;
+mod input;
 mod kv;
 mod machine;
+mod model;
 mod peers;
 mod permute;
 mod pitched;
+mod report;
 mod table;
 mod tour;
 mod transfer;
@@ -37,7 +41,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// KV block transfers of Llama 3.1 70B, as CSV.
+    /// KV block transfers of a model, as CSV.
     Kv(kv::Arguments),
     /// Scattered copies beside one contiguous copy, CUB, and a library with Dynamo's C ABI.
     Peers(peers::Arguments),
@@ -51,6 +55,10 @@ enum Command {
     Attention(attention::Arguments),
     /// NHWC convolution: v1, v2 and the tuned path.
     Conv(conv::Arguments),
+    /// Measure this machine for a model, and write a web page.
+    Report(report::Arguments),
+    /// Say what this machine has, test it, and say what to do about anything missing.
+    Doctor,
 }
 
 fn run() -> Result<()> {
@@ -66,17 +74,19 @@ fn run() -> Result<()> {
         "a subcommand's flags go after its name"
     );
 
-    let machine = Machine::open(cli.portable)?;
+    let machine = || Machine::open(cli.portable);
     match cli.command {
-        Some(Command::Kv(arguments)) => kv::run(&machine, &arguments),
-        Some(Command::Peers(arguments)) => peers::run(&machine, &arguments),
-        Some(Command::Permute(arguments)) => permute::run(&machine, &arguments),
-        Some(Command::Pitched(arguments)) => pitched::run(&machine, &arguments),
-        Some(Command::Transfer(arguments)) => transfer::run(&machine, &arguments),
-        Some(Command::Attention(arguments)) => attention::run(&machine, &arguments),
-        Some(Command::Conv(arguments)) => conv::run(&machine, &arguments),
-        None if has_kv_flags => kv::run(&machine, &cli.kv),
-        None => tour::run(&machine),
+        Some(Command::Kv(arguments)) => kv::run(&machine()?, &arguments),
+        Some(Command::Peers(arguments)) => peers::run(&machine()?, &arguments),
+        Some(Command::Permute(arguments)) => permute::run(&machine()?, &arguments),
+        Some(Command::Pitched(arguments)) => pitched::run(&machine()?, &arguments),
+        Some(Command::Transfer(arguments)) => transfer::run(&machine()?, &arguments),
+        Some(Command::Attention(arguments)) => attention::run(&machine()?, &arguments),
+        Some(Command::Conv(arguments)) => conv::run(&machine()?, &arguments),
+        Some(Command::Report(arguments)) => report::run(&machine()?, &arguments),
+        Some(Command::Doctor) => doctor::run(cli.portable),
+        None if has_kv_flags => kv::run(&machine()?, &cli.kv),
+        None => tour::run(&machine()?),
     }
 }
 

@@ -42,27 +42,28 @@ type ReferencePermute = unsafe extern "C" fn(
     *mut c_void,
 ) -> i32;
 
-/// The defaults are Llama 3.1 70B in bf16.
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    model: crate::model::Arguments,
     /// Blocks to permute.
     #[arg(long, default_value = "128")]
     num_blocks: NonZeroUsize,
-    /// Layers.
-    #[arg(long, default_value = "80")]
-    layers: NonZeroUsize,
     /// Tokens in a block.
     #[arg(long, default_value = "16")]
     tokens_per_block: NonZeroUsize,
-    /// KV heads.
-    #[arg(long, default_value = "8")]
-    heads: NonZeroUsize,
-    /// Elements in a head.
-    #[arg(long, default_value = "128")]
-    head_dim: NonZeroUsize,
-    /// 1, 2, 4 or 8.
-    #[arg(long, default_value = "2")]
-    element_bytes: usize,
+    /// Layers, in place of the model's.
+    #[arg(long)]
+    layers: Option<NonZeroUsize>,
+    /// KV heads, in place of the rank's.
+    #[arg(long)]
+    heads: Option<NonZeroUsize>,
+    /// Elements in a head, in place of the model's.
+    #[arg(long)]
+    head_dim: Option<NonZeroUsize>,
+    /// 1, 2, 4 or 8, in place of the model's.
+    #[arg(long)]
+    element_bytes: Option<usize>,
     /// Between host (h) and device (d).
     #[arg(long, value_delimiter = ',', default_value = "d2d")]
     direction: Vec<Direction>,
@@ -75,14 +76,15 @@ pub struct Arguments {
 }
 
 pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
+    let model = arguments.model.resolve()?;
     let shape = Shape {
         blocks: arguments.num_blocks.get(),
-        layers: arguments.layers.get(),
-        kv: 2,
+        layers: arguments.layers.map_or(model.shape.layers, NonZeroUsize::get),
+        kv: model.shape.kv,
         tokens: arguments.tokens_per_block.get(),
-        heads: arguments.heads.get(),
-        dim: arguments.head_dim.get(),
-        element_bytes: arguments.element_bytes,
+        heads: arguments.heads.map_or(model.shape.heads, NonZeroUsize::get),
+        dim: arguments.head_dim.map_or(model.shape.dim, NonZeroUsize::get),
+        element_bytes: arguments.element_bytes.unwrap_or(model.shape.element_bytes),
     };
     machine.require_directions(&arguments.direction)?;
     Nhd.layout(shape)?;
@@ -96,6 +98,10 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     };
     let reference = arguments.reference.as_ref().map(load).transpose()?;
     say(machine.describe())?;
+    match (Shape { blocks: 1, tokens: 1, ..shape }) == model.shape {
+        true => say(format_args!("Model: {}", model.description)),
+        false => say(format_args!("{shape:?}")),
+    }?;
     say(
         "Speeds are shares of the ceiling, one contiguous copy. `pools` includes sending the pointer",
     )?;

@@ -76,7 +76,7 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn require_room(machine: &Machine, tokens: usize) -> Result<()> {
+pub fn require_room(machine: &Machine, tokens: usize) -> Result<()> {
     let bytes = tokens as u128 * Scenario::MAX_BYTES_PER_TOKEN as u128;
     machine.require_room(&[(Place::Device, bytes), (Place::Pinned, bytes)])
 }

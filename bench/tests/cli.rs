@@ -1,31 +1,12 @@
 //! The command line, with no GPU and on the simulated driver.
 
-use std::process::{Command, Output, Stdio};
+mod support;
+
+use std::process::Stdio;
+
+use support::{finish, simulated, without_gpu};
 
 const SMALL: &str = "--num-blocks 2 --tokens-per-block 1 --warmup 0 --iters 1";
-
-fn without_gpu(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry-bench"));
-    command.args(arguments.split_whitespace()).env("CUDA_VISIBLE_DEVICES", "");
-    command
-}
-
-fn simulated(driver: &str, arguments: &str) -> Command {
-    let mut command = without_gpu(arguments);
-    command
-        .env("LD_PRELOAD", kvferry_tests::simulator_path())
-        .env("KVFERRY_SIMULATED_DRIVER", driver);
-    command
-}
-
-/// Stdout and stderr of a run that ends with `code`.
-#[track_caller]
-fn finish(mut command: Command, code: i32) -> (String, String) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(status.code(), Some(code), "{stdout}{stderr}");
-    (stdout, stderr)
-}
 
 /// The CSV rows, less their two timing columns.
 fn rows(csv: &str) -> Vec<&str> {
@@ -118,7 +99,10 @@ fn a_closed_pipe_ends_it_quietly() {
         let mut command = without_gpu(arguments);
         command.stdout(Stdio::from(writer));
         let (_, stderr) = finish(command, 0);
-        assert!(stderr.lines().all(|line| line.starts_with("Device: ")), "{stderr}");
+        assert!(
+            stderr.lines().all(|line| line.starts_with("Device: ") || line.starts_with("Model: ")),
+            "{stderr}"
+        );
     }
 }
 

@@ -41,6 +41,11 @@ pub enum Error {
     #[non_exhaustive]
     UnsupportedGpu { name: String, major: u32, minor: u32 },
 
+    /// The driver cannot load the kernels.
+    #[error("the driver is for CUDA {major}.{minor}; kvferry needs 11.7 or later")]
+    #[non_exhaustive]
+    DriverTooOld { major: u32, minor: u32 },
+
     /// A call to the CUDA driver failed. `code` is its `CUresult`.
     #[error("{call} failed with {name} ({code})")]
     #[non_exhaustive]

@@ -50,9 +50,9 @@ impl Stream {
         let scope = Scope { stream: self, reporters: Mutex::default(), memory: PhantomData };
         let result = body(&scope);
         std::mem::forget(guard);
-        // This fails only when the context is dead, and then no work is left running.
-        self.synchronize()?;
-        let checked = runtime::check_ids(&scope.reporters.into_inner());
+        // The wait fails only when the context is dead, and then no work is left running.
+        let checked =
+            self.synchronize().and_then(|()| runtime::check_ids(&scope.reporters.into_inner()));
         result.and_then(|value| checked.map(|()| value))
     }
 }

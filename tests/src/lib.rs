@@ -1,6 +1,7 @@
 //! The cases that the GPU suite and the simulated suite share, and what they are built from.
 
 pub mod cases;
+pub mod fuzzing;
 pub mod support;
 
 use std::path::PathBuf;
@@ -10,7 +11,7 @@ use kvferry::{Device, DeviceOptions};
 use libtest_mimic::{Arguments, Trial};
 
 /// Runs every case on GPU 0 with each build of the kernels, or lists them as ignored.
-pub fn run_cases(has_gpu: bool, has_tensor_cores: bool) -> ExitCode {
+pub fn run_cases(has_gpu: bool, is_hardware: bool) -> ExitCode {
     let open =
         |portable| Device::open_with(0, &DeviceOptions::new().portable_kernels(portable)).unwrap();
     let has_tuned_build = !has_gpu || open(false).kernel_build() != open(true).kernel_build();
@@ -18,7 +19,7 @@ pub fn run_cases(has_gpu: bool, has_tensor_cores: bool) -> ExitCode {
     let trials =
         builds[..1 + usize::from(has_tuned_build)].iter().flat_map(|&(build, portable)| {
             let all = cases::all().map(move |case| (case, has_gpu));
-            all.chain(cases::on_tensor_cores().map(move |case| (case, has_tensor_cores))).map(
+            all.chain(cases::on_hardware().map(move |case| (case, is_hardware))).map(
                 move |((name, case), runs)| {
                     let trial = Trial::test(format!("{build}::{name}"), move || {
                         case(&open(portable));

@@ -16,10 +16,18 @@ pub fn run() -> Result<()> {
     if why_not_run.is_none() {
         shell::run(&mut cargo("run --locked --package kvferry --example with_cudarc"))?;
     }
+    let has_browser = shell::command("chromium").arg("--version").output().is_ok();
+    if has_browser {
+        shell::run(&mut cargo("test --locked --workspace --test report -- --ignored"))?;
+    }
     c_library::test()?;
     python::test()?;
 
     println!("CPU suite: passed (unit tests, bindings, and the GPU cases on a simulated driver)");
+    println!(
+        "Browser test: {}",
+        if has_browser { "passed" } else { "NOT RUN (chromium is not on the path)" }
+    );
     match why_not_run {
         Some(reason) => println!("GPU suite: NOT RUN ({reason})"),
         None => println!("GPU suite: passed on {}", device.trim()),

@@ -39,7 +39,9 @@ impl From<Error> for Failure {
         let code = match error {
             // The runtime's codes are the driver's, under other names.
             Error::Driver { code, .. } => code,
-            Error::NoGpu { has_driver: false, .. } => INSUFFICIENT_DRIVER,
+            Error::NoGpu { has_driver: false, .. } | Error::DriverTooOld { .. } => {
+                INSUFFICIENT_DRIVER
+            }
             Error::NoGpu { .. } => NO_DEVICE,
             Error::UnsupportedGpu { .. } => NO_KERNEL_IMAGE,
             Error::WrongDevice { .. } => INVALID_DEVICE,

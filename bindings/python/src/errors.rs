@@ -13,9 +13,10 @@ pub fn raise(error: Error) -> PyErr {
     match error {
         Error::OutOfRange { .. } | Error::SkippedId { .. } => RangeError::new_err(message),
         Error::Driver { code: OUT_OF_MEMORY, .. } => PyMemoryError::new_err(message),
-        Error::Driver { .. } | Error::NoGpu { .. } | Error::UnsupportedGpu { .. } => {
-            PyRuntimeError::new_err(message)
-        }
+        Error::Driver { .. }
+        | Error::NoGpu { .. }
+        | Error::UnsupportedGpu { .. }
+        | Error::DriverTooOld { .. } => PyRuntimeError::new_err(message),
         Error::ReadOnly { what, .. } => PyValueError::new_err(format!(
             "{what} is read-only; make it from writable arrays, such as copies"
         )),

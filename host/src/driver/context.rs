@@ -1,5 +1,7 @@
 //! A GPU's primary context, made current only for the length of a call.
 
+use std::cell::Cell;
+
 use super::api::{self, Handle};
 use super::forward::through_cust;
 use super::info::DeviceInfo;
@@ -91,7 +93,22 @@ impl Context {
         let mut exchange = || unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
         exchange()?;
         let result = self.with(call);
-        exchange().and(result)
+        // Failing here would lose what `call` has made.
+        let _ = exchange();
+        result
+    }
+
+    /// As [`beside_capture`](Self::beside_capture), for a call that waits or gives something back.
+    /// Skipping that would be unsound or a leak, so a failure to get there earns a second try.
+    pub fn insist(self, call: impl Fn() -> Result<()>) -> Result<()> {
+        let has_run = Cell::new(false);
+        let attempt = || {
+            self.beside_capture(|| {
+                has_run.set(true);
+                call()
+            })
+        };
+        attempt().inspect_err(|_| drop((!has_run.get()).then(attempt)))
     }
 
     /// Fails unless `what`, which is on GPU `ordinal`, is on this one.

@@ -48,7 +48,7 @@ impl Event {
     /// Waits for the work before it.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        self.context.beside_capture(|| unsafe { api::cuEventSynchronize(self.raw) })
+        self.context.insist(|| unsafe { api::cuEventSynchronize(self.raw) })
     }
 
     /// Waits for this event, and gives the GPU's time since `start`. Both come from
@@ -66,6 +66,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: this is the only owner, and the driver lets pending waits finish.
-        let _ = self.context.with(|| unsafe { api::cuEventDestroy_v2(self.raw) });
+        let _ = self.context.insist(|| unsafe { api::cuEventDestroy_v2(self.raw) });
     }
 }

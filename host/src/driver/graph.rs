@@ -112,6 +112,6 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         // SAFETY: this is the only owner, and the driver lets a launch in flight finish.
-        let _ = self.context.with(|| unsafe { api::cuGraphExecDestroy(self.raw) });
+        let _ = self.context.insist(|| unsafe { api::cuGraphExecDestroy(self.raw) });
     }
 }

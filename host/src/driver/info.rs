@@ -6,6 +6,9 @@ use super::api;
 use super::forward::through_cust;
 use crate::{Error, Result};
 
+/// The first that takes PTX 7.7.
+const OLDEST_DRIVER: (u32, u32) = (11, 7);
+
 /// Facts about a GPU and its driver.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -14,6 +17,8 @@ pub struct DeviceInfo {
     pub ordinal: usize,
     /// The product name.
     pub name: String,
+    /// Its place on the bus, as Linux names it.
+    pub pci_address: String,
     /// Major and minor version.
     pub compute_capability: (u32, u32),
     /// Streaming multiprocessors.
@@ -45,7 +50,17 @@ impl DeviceInfo {
         let mut version = 0;
         // SAFETY: the pointer is to a local.
         unsafe { api::cuDriverGetVersion(&mut version) }?;
+        let driver_version = (version as u32 / 1000, version as u32 % 1000 / 10);
+        if driver_version < OLDEST_DRIVER {
+            return Err(Error::DriverTooOld { major: driver_version.0, minor: driver_version.1 });
+        }
+        let (domain, bus) =
+            (attribute(DeviceAttribute::PciDomainId)?, attribute(DeviceAttribute::PciBusId)?);
         Ok(Self {
+            pci_address: format!(
+                "{domain:04x}:{bus:02x}:{:02x}.0",
+                attribute(DeviceAttribute::PciDeviceId)?
+            ),
             ordinal,
             name,
             compute_capability: (major, minor),
@@ -53,7 +68,7 @@ impl DeviceInfo {
             l2_bytes: attribute(DeviceAttribute::L2CacheSize)? as usize,
             memory_clock_khz: attribute(DeviceAttribute::MemoryClockRate)?,
             memory_bus_bits: attribute(DeviceAttribute::GlobalMemoryBusWidth)?,
-            driver_version: (version as u32 / 1000, version as u32 % 1000 / 10),
+            driver_version,
             has_batch_copy: super::has_batch_copy(),
         })
     }

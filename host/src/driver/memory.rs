@@ -32,7 +32,7 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         // SAFETY: `new` allocated it, and this is its only owner.
         let free = || unsafe { cuda_free(DevicePointer::<u8>::from_raw(self.address)) };
-        let _ = self.context.beside_capture(|| through_cust("cuMemFree", free));
+        let _ = self.context.insist(|| through_cust("cuMemFree", free));
     }
 }
 
@@ -70,7 +70,7 @@ impl Drop for HostMemory {
         let release =
             if self.is_registered { api::cuMemHostUnregister } else { api::cuMemFreeHost };
         // SAFETY: this undoes the constructor, once.
-        let _ = self.context.beside_capture(|| unsafe { release(self.address as *mut u8) });
+        let _ = self.context.insist(|| unsafe { release(self.address as *mut u8) });
     }
 }
 

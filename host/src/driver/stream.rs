@@ -52,7 +52,7 @@ impl Stream {
     /// Waits for all work queued so far.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.context.beside_capture(|| unsafe { api::cuStreamSynchronize(self.raw) })
+        self.context.insist(|| unsafe { api::cuStreamSynchronize(self.raw) })
     }
 
     /// Makes `event` stand for the work queued so far.
@@ -101,7 +101,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if self.is_owned {
             // SAFETY: this is the only owner, and the driver lets queued work finish.
-            let _ = self.context.with(|| unsafe { api::cuStreamDestroy_v2(self.raw) });
+            let _ = self.context.insist(|| unsafe { api::cuStreamDestroy_v2(self.raw) });
         }
     }
 }

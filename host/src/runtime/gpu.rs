@@ -49,10 +49,12 @@ impl Gpu {
                 })))
             }
         };
-        // sm_90a code runs on exactly that architecture.
+        // sm_90a code runs on exactly that architecture, and its PTX needs CUDA 12.
         Ok(Self {
             shared,
-            uses_hopper_build: !portable && shared.info.compute_capability == (9, 0),
+            uses_hopper_build: !portable
+                && shared.info.compute_capability == (9, 0)
+                && shared.info.driver_version.0 >= 12,
         })
     }
 
@@ -74,8 +76,7 @@ impl Gpu {
         let idle = self.shared.idle_streams.lock().pop();
         let stream = idle.map_or_else(|| Stream::new(self.context()), Ok)?;
         let result = work(&stream);
-        stream.synchronize()?;
-        self.shared.idle_streams.lock().push(stream);
-        result
+        let waited = stream.synchronize().map(|()| self.shared.idle_streams.lock().push(stream));
+        result.and_then(|value| waited.map(|()| value))
     }
 }

@@ -71,6 +71,23 @@ impl Neighbour<'_> {
 impl Harness<'_> {
     /// Moves `tokens` of Llama 70B at TP4 each way by each route, beside each neighbour.
     pub fn neighbours(&self, tokens: usize) -> Result<Vec<Interference>> {
+        let via = |route| Options::new().route(route);
+        let routes = [
+            ("staged", via(Route::Staged)),
+            ("kernel", via(Route::Kernel)),
+            ("kernel on 2 SMs", via(Route::Kernel).max_sms(2)),
+            ("copy engine", via(Route::CopyEngine)),
+        ];
+        self.neighbours_of(tokens, &routes)
+    }
+
+    /// As [`neighbours`](Self::neighbours), for these named options. It gives one plain DMA and
+    /// then each of them to the host, and the same again from it.
+    pub fn neighbours_of(
+        &self,
+        tokens: usize,
+        routes: &[(&str, Options)],
+    ) -> Result<Vec<Interference>> {
         check_tokens(tokens)?;
         let (device, gpu) = (self.device(), self.device().gpu()?);
         let sms = gpu.hardware().sms;
@@ -90,20 +107,13 @@ impl Harness<'_> {
         };
         let mut neighbours =
             [neighbour(COMPUTE, COMPUTE_BLOCKS_PER_SM)?, neighbour(READ, READ_BLOCKS_PER_SM)?];
-        let via = |route| Options::new().route(route);
-        let routes = [
-            ("staged", via(Route::Staged)),
-            ("kernel", via(Route::Kernel)),
-            ("kernel on 2 SMs", via(Route::Kernel).max_sms(2)),
-            ("copy engine", via(Route::CopyEngine)),
-        ];
 
         let (rig, mut rows) =
             (Rig::new(device, offload_caches(order::OPERATIONAL), tokens)?, Vec::new());
         for (from, direction) in ["d2h", "h2d"].into_iter().enumerate() {
             let leg = rig.leg(from)?;
             let mut plans = vec![("plain DMA", leg.trial.ceiling()?)];
-            for (name, options) in &routes {
+            for (name, options) in routes {
                 let plan = leg.transfer().plan(options)?;
                 leg.trial.verify(|| plan.run())?;
                 plans.push((name, plan));

@@ -7,6 +7,7 @@
 //! `KVFERRY_SIMULATED_DRIVER` (13000) and `KVFERRY_SIMULATED_SM` (90) pick what it poses as.
 
 mod api;
+mod faults;
 mod kernels;
 mod lane;
 mod memory;

@@ -46,6 +46,10 @@ impl Allocations {
         Self(BTreeMap::new())
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn device_bytes(&self) -> usize {
         let on_device = self.0.values().filter(|allocation| allocation.kind == Kind::Device);
         on_device.map(|allocation| (allocation.range.end - allocation.range.start) as usize).sum()

@@ -1,6 +1,6 @@
 //! Streams, events and graphs. Work stays queued until something waits for it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use crate::memory::Allocations;
@@ -55,6 +55,8 @@ pub struct Machine {
     pub objects: BTreeMap<Handle, Arc<UserObject>>,
     streams: BTreeMap<Handle, Stream>,
     events: BTreeMap<Handle, Recorded>,
+    /// Streams and events that have been created and not destroyed.
+    owned: BTreeSet<Handle>,
     last_handle: Handle,
 }
 
@@ -66,6 +68,7 @@ impl Machine {
             objects: BTreeMap::new(),
             streams: BTreeMap::new(),
             events: BTreeMap::new(),
+            owned: BTreeSet::new(),
             // Below this are the names of the default streams.
             last_handle: 16,
         }
@@ -74,6 +77,21 @@ impl Machine {
     pub fn new_handle(&mut self) -> Handle {
         self.last_handle += 1;
         self.last_handle
+    }
+
+    pub fn create(&mut self) -> Handle {
+        let handle = self.new_handle();
+        self.owned.insert(handle);
+        handle
+    }
+
+    pub fn destroy(&mut self, handle: Handle) {
+        assert!(self.owned.remove(&handle), "{handle} was destroyed twice");
+        self.events.remove(&handle);
+    }
+
+    pub fn live(&self) -> usize {
+        self.memory.count() + self.owned.len() + self.graphs.len() + self.objects.len()
     }
 
     fn stream(&mut self, stream: Handle) -> &mut Stream {
@@ -145,10 +163,6 @@ impl Machine {
         if let Some(&Recorded::At(point)) = self.events.get(&event) {
             self.run_to(point);
         }
-    }
-
-    pub fn forget_event(&mut self, event: Handle) {
-        self.events.remove(&event);
     }
 
     pub fn capture_of(&mut self, stream: Handle) -> Option<Handle> {

@@ -6,6 +6,8 @@ pub mod bad_pairs;
 pub mod bad_transfers;
 mod conv;
 mod device_tables;
+mod endurance;
+mod fuzzed;
 mod known_attention;
 mod memory;
 pub mod pairs;
@@ -46,12 +48,14 @@ pub fn all() -> impl Iterator<Item = Case> {
             ids_change_between_replays, two_threads_on_two_streams;
         pitched: random_rows, more_rows_than_a_grid_side, pitch_of_2_gib, rows_across_two_registrations, bad_rows;
         bad_computations: attention, the_workspace_is_a_bit_for_each_element, conv;
+        endurance: dropping_everything_with_work_in_flight;
+        fuzzed: arbitrary_arguments, findings;
     }
     .into_iter()
 }
 
-/// The cases that run kernels which the simulator cannot.
-pub fn on_tensor_cores() -> impl Iterator<Item = Case> {
+/// The cases that the simulator cannot run, or would take too long over.
+pub fn on_hardware() -> impl Iterator<Item = Case> {
     cases! {
         known_attention: row_with_no_visible_key, more_queries_than_keys, causal_alignment, empty_sequences,
             nan_beyond_the_length, more_sequences_than_a_grid_side, rising_scores,
@@ -60,6 +64,7 @@ pub fn on_tensor_cores() -> impl Iterator<Item = Case> {
             the_harness_can_fail, offsets_past_2_to_the_31;
         conv: odd_channels, output_stride, sampler, random_shapes, extreme_shapes, repeats_bit_for_bit,
             past_2_to_the_31_elements;
+        endurance: work_goes_on_after_memory_has_run_out, soak;
     }
     .into_iter()
 }

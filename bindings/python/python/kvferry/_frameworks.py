@@ -68,11 +68,12 @@ def table(name: str, given: Any) -> tuple[Any, list[int]]:
         return given.reshape(-1), list(given.shape)
     if not isinstance(given, list | tuple | range):
         raise TypeError(f"{name} is of type {type(given).__name__}, but must be a list or an array")
-    if not given or not isinstance(given[0], list | tuple):
-        return given, [len(given)]
-    if any(len(row) != len(given[0]) for row in given):
+    rows: list[Any] = list(given)
+    if not rows or not isinstance(rows[0], list | tuple):
+        return rows, [len(rows)]
+    if any(len(row) != len(rows[0]) for row in rows):
         raise ValueError(f"the rows of {name} differ in length; pad them with -1")
-    return [entry for row in given for entry in row], [len(given), len(given[0])]
+    return [entry for row in rows for entry in row], [len(rows), len(rows[0])]
 
 
 def stream_handle(stream: Any, gpu: int, for_cupy: bool) -> int:

@@ -27,6 +27,7 @@ export! {
         const MEMORY_CLOCK: u32 = 36;
         const BUS_WIDTH: u32 = 37;
         const L2_BYTES: u32 = 38;
+        const PCI_ADDRESS: [u32; 3] = [50, 33, 34];
         const MAJOR: u32 = 75;
         const MINOR: u32 = 76;
         *value = match attribute {
@@ -34,6 +35,7 @@ export! {
             MEMORY_CLOCK | BUS_WIDTH | L2_BYTES => 4096,
             MAJOR => architecture() / 10,
             MINOR => architecture() % 10,
+            _ if PCI_ADDRESS.contains(&attribute) => 0xEE,
             _ => return Err(INVALID_VALUE),
         }
     }

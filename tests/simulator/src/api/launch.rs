@@ -6,11 +6,12 @@ use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::manifest::MODULES;
 use kvferry_kernels::movement::MAX_SHARED_BYTES;
 
-use super::{INVALID_VALUE, NOT_FOUND, machine, require};
+use super::{INVALID_VALUE, NOT_FOUND, Outcome, machine, require};
 use crate::kernels::{Function, Launch};
 use crate::streams::Handle;
 
 const NO_BINARY_FOR_GPU: i32 = 209;
+const UNSUPPORTED_PTX_VERSION: i32 = 222;
 
 /// A module is its PTX. Neither it nor its functions are ever freed.
 type Module = &'static String;
@@ -43,11 +44,35 @@ fn is_for_hopper(ptx: &str) -> bool {
     ptx.contains(".target sm_90a")
 }
 
+/// # Safety
+/// `params` has a pointer for each of the entry's parameters.
+unsafe fn launch(
+    function: &Function,
+    [blocks, threads, shared_bytes]: [u32; 3],
+    stream: Handle,
+    params: *const *const u8,
+) -> Outcome {
+    let most_shared =
+        function.entry.shared_bytes.max(if function.has_bulk { MAX_SHARED_BYTES } else { 0 });
+    require((1..1 << 31).contains(&blocks) && shared_bytes <= most_shared, INVALID_VALUE)?;
+    require((1..=function.entry.max_threads).contains(&threads), INVALID_VALUE)?;
+    assert!(threads.is_multiple_of(WARP_LANES), "the kernels need whole warps");
+    let params = function.entry.param_bytes.iter().enumerate().map(|(index, &bytes)| {
+        // SAFETY: the caller passes one pointer for each of the entry's parameters.
+        unsafe { std::slice::from_raw_parts(*params.add(index), bytes) }.to_vec()
+    });
+    let launch =
+        Launch { function: *function, blocks, threads, shared_bytes, params: params.collect() };
+    machine()?.push(stream, move |memory| launch.run(memory));
+    Ok(())
+}
+
 export! {
     fn cuModuleLoadDataEx(module: *mut Module, ptx: *const c_char, _: u32, _: usize, _: usize) {
         // SAFETY: PTX is passed as a C string.
         let ptx = unsafe { read(ptx) };
         require(!is_for_hopper(&ptx) || crate::architecture() == 90, NO_BINARY_FOR_GPU)?;
+        require(crate::driver_version() >= if is_for_hopper(&ptx) { 12000 } else { 11070 }, UNSUPPORTED_PTX_VERSION)?;
         // SAFETY: the caller's handle is pointer-sized.
         unsafe { module.write(Box::leak(Box::new(ptx))) }
     }
@@ -70,23 +95,14 @@ export! {
         function: &Function, blocks: u32, _: u32, _: u32, threads: u32, _: u32, _: u32,
         shared_bytes: u32, stream: Handle, params: *const *const u8, _: usize,
     ) {
-        let most_shared = function.entry.shared_bytes.max(if function.has_bulk { MAX_SHARED_BYTES } else { 0 });
-        require((1..1 << 31).contains(&blocks) && shared_bytes <= most_shared, INVALID_VALUE)?;
-        require((1..=function.entry.max_threads).contains(&threads), INVALID_VALUE)?;
-        assert!(threads.is_multiple_of(WARP_LANES), "the kernels need whole warps");
-        let params = function.entry.param_bytes.iter().enumerate().map(|(index, &bytes)| {
-            // SAFETY: the caller passes one pointer for each of the entry's parameters.
-            unsafe { std::slice::from_raw_parts(*params.add(index), bytes) }.to_vec()
-        });
-        let launch = Launch { function: *function, blocks, threads, shared_bytes, params: params.collect() };
-        machine()?.push(stream, move |memory| launch.run(memory))
+        // SAFETY: the same contract.
+        unsafe { launch(function, [blocks, threads, shared_bytes], stream, params) }?
     }
 
     fn cuLaunchKernelEx(config: &Config, function: &Function, params: *const *const u8, _: usize) {
         let Config { blocks: [blocks, ..], threads: [threads, ..], shared_bytes, stream } = *config;
         // SAFETY: the same contract.
-        let code = unsafe { cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, params, 0) };
-        require(code == 0, code)?
+        unsafe { launch(function, [blocks, threads, shared_bytes], stream, params) }?
     }
 
     fn cuLaunchHostFunc(stream: Handle, callback: unsafe extern "C" fn(usize), data: usize) {

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Mutex;
 
+use crate::faults;
 use crate::streams::{Handle, Machine};
 
 type Outcome = Result<(), i32>;
@@ -23,8 +24,13 @@ fn require(condition: bool, code: i32) -> Outcome {
     if condition { Ok(()) } else { Err(code) }
 }
 
-fn code_of(call: impl FnOnce() -> Outcome) -> i32 {
-    call().err().unwrap_or(0)
+fn code_of(name: &str, call: impl FnOnce() -> Outcome) -> i32 {
+    faults::intercept(name, || call().err().unwrap_or(0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn kvferry_simulator_tally() -> faults::Tally {
+    faults::Tally { live: MACHINE.lock().expect("a panic here aborts").live(), ..faults::tally() }
 }
 
 /// The machine, for a call that needs a current context.
@@ -38,7 +44,7 @@ macro_rules! export {
     ($(fn $name:ident($($argument:tt: $type:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-            super::code_of(move || {
+            super::code_of(stringify!($name), move || {
                 $body;
                 Ok(())
             })

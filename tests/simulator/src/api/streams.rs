@@ -9,8 +9,8 @@ const NOT_READY: i32 = 600;
 const CAPTURE_ISOLATION: i32 = 905;
 
 export! {
-    fn cuStreamCreateWithPriority(stream: &mut Handle, _: u32, _: i32) { *stream = machine()?.new_handle() }
-    fn cuStreamDestroy_v2(_: Handle) { drop(machine()?) }
+    fn cuStreamCreateWithPriority(stream: &mut Handle, _: u32, _: i32) { *stream = machine()?.create() }
+    fn cuStreamDestroy_v2(stream: Handle) { machine()?.destroy(stream) }
 
     fn cuStreamSynchronize(stream: Handle) {
         let mut machine = machine()?;
@@ -22,8 +22,8 @@ export! {
         require(machine()?.wait(stream, event), CAPTURE_ISOLATION)?
     }
 
-    fn cuEventCreate(event: &mut Handle, _: u32) { *event = machine()?.new_handle() }
-    fn cuEventDestroy_v2(event: Handle) { machine()?.forget_event(event) }
+    fn cuEventCreate(event: &mut Handle, _: u32) { *event = machine()?.create() }
+    fn cuEventDestroy_v2(event: Handle) { machine()?.destroy(event) }
     fn cuEventRecord(event: Handle, stream: Handle) { machine()?.record(event, stream) }
     fn cuEventQuery(event: Handle) { require(machine()?.is_done(event), NOT_READY)? }
     fn cuEventSynchronize(event: Handle) { machine()?.finish_event(event) }

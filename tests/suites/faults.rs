@@ -1,0 +1,176 @@
+//! Fails each driver call of a whole job in turn, on the simulated driver and in a process each.
+//!
+//! The simulator aborts on a double free and on memory freed under work. A buffer that is reused
+//! too soon gives wrong bytes, since work runs as late as it may.
+
+use std::env;
+use std::process::Command;
+
+use kvferry::validate::{Place, PoolSpecimen, Trial};
+use kvferry::{
+    Attention, AttentionShape, Conv2d, ConvKernel, ConvShape, Device, Element, Error, Graph,
+    Layout, Options, Result, Route, Shape, Tokens, order, transfer,
+};
+use kvferry_tests::support::raw::DRIVER;
+
+const FAULT: &str = "KVFERRY_SIMULATED_FAULT";
+const OUT_OF_MEMORY: i32 = 2;
+const ILLEGAL_ADDRESS: i32 = 700;
+/// A GPU keeps a stream and an event for batches, and one idle stream.
+const KEPT: usize = 3;
+/// Calls whose failure need not be reported: they give something back, or enter the context to do
+/// so, or ask whether the driver has the batch call.
+const MAY_PASS: [&str; 8] = [
+    "Free",
+    "Destroy",
+    "Unregister",
+    "Synchronize",
+    "cuCtx",
+    "CaptureMode",
+    "cuGetProcAddress",
+    "Unload",
+];
+
+/// As the simulator defines it. Linking that crate would put a second driver in this program.
+#[repr(C)]
+struct Tally {
+    calls: usize,
+    failed: [u8; 64],
+    work_after_death: usize,
+    live: usize,
+}
+
+fn tally() -> Tally {
+    // SAFETY: the driver is the simulator, whose function has this type.
+    unsafe { DRIVER.get::<extern "C" fn() -> Tally>("kvferry_simulator_tally").unwrap()() }
+}
+
+fn transfers(device: &Device) -> Result<()> {
+    // With this many ids, the kernel's tables are leased.
+    let shape =
+        Shape { blocks: 500, layers: 2, kv: 1, tokens: 1, heads: 1, dim: 2, element_bytes: 2 };
+    let gpu = PoolSpecimen::new(device, Place::Device, Layout::new(shape, order::VLLM_NHD)?)?;
+    let host = PoolSpecimen::new(device, Place::Registered, Layout::new(shape, order::UNIVERSAL)?)?;
+    let (pools, stream, events) =
+        ([gpu.pool()?, host.pool()?], device.stream()?, [device.event()?, device.event()?]);
+    for (route, blocks) in
+        [(Route::Kernel, 500), (Route::Staged, 40), (Route::CopyEngine, 3), (Route::Loop, 2)]
+    {
+        let [from, to] = [7, 11].map(|step| Vec::from_iter((0..blocks).map(|id| id * step % 500)));
+        let to = if route == Route::Staged { Vec::from_iter(0..blocks) } else { to };
+        let pieces = gpu.pieces(
+            &host,
+            from.iter().copied().zip(to.iter().copied()),
+            [0..2, 0..2],
+            [0..1, 0..1],
+        );
+        let trial = Trial::new(gpu.specimen(), host.specimen(), pieces);
+        let plan = transfer(&pools[0], &pools[1], &from, &to)
+            .by_layer()
+            .plan(&Options::new().route(route).staging_bytes(1024))?;
+        trial.verify(|| stream.scope(|scope| scope.enqueue_layers(&plan, &events)))?;
+        if matches!(route, Route::Kernel | Route::Staged) {
+            let graph = Graph::capture(device, [&plan])?;
+            trial.verify(|| stream.scope(|scope| scope.replay(&graph)))?;
+        }
+    }
+    Ok(())
+}
+
+fn computations(device: &Device) -> Result<()> {
+    let (input, output) = (device.alloc(1 << 14)?, device.alloc(1 << 14)?);
+    let (tokens, shape) = (
+        Tokens::padded(&input),
+        AttentionShape { batch: 1, heads: 1, kv_heads: 1, queries: 8, keys: 8, dim: 64 },
+    );
+    Attention::new(shape, Element::F16, tokens, tokens, tokens, Tokens::padded(&output))
+        .key_lengths([5])
+        .plan(device)?
+        .run()?;
+    let conv = Conv2d::new(
+        ConvShape::new([1, 4, 4, 64], [8, 3, 3, 64]),
+        Element::F16,
+        &input,
+        &input,
+        &output,
+    );
+    conv.kernel(ConvKernel::Tiles { pixels: 64, filters: 64, splits: 2 })
+        .plan(device)?
+        .run()
+        .map(drop)
+}
+
+fn job() -> Result<()> {
+    let device = Device::open(0)?;
+    transfers(&device)?;
+    computations(&device)?;
+    device.free_bytes().and(device.release_scratch())
+}
+
+/// Runs the job under the fault, and prints how many calls it made.
+fn child(code: i32) {
+    let (outcome, after) = (job(), tally());
+    let failed = std::ffi::CStr::from_bytes_until_nul(&after.failed).unwrap().to_str().unwrap();
+    let may_pass = failed.is_empty() || MAY_PASS.iter().any(|part| failed.contains(part));
+    match outcome {
+        Ok(()) => assert!(may_pass, "the failure of {failed} was lost"),
+        Err(Error::Driver { call, code: found, .. }) => {
+            assert!(
+                found == code && (failed.starts_with(call) || code == ILLEGAL_ADDRESS && may_pass),
+                "{call} was blamed for {failed}"
+            );
+        }
+        Err(error) => panic!("the failure of {failed} became `{error}`"),
+    }
+    assert_eq!(after.work_after_death, 0, "after {failed}");
+    if code != ILLEGAL_ADDRESS {
+        job().unwrap_or_else(|error| panic!("{error}, in the job after the failure of {failed}"));
+        assert!(
+            tally().live <= KEPT,
+            "{} things are left after the failure of {failed}",
+            tally().live
+        );
+    }
+    print!("{}", after.calls);
+}
+
+fn main() {
+    if let Ok(fault) = env::var(FAULT) {
+        return child(fault.split_once(':').unwrap().1.parse().unwrap());
+    }
+    let run = |number: usize, code: i32| {
+        let mut command = Command::new(env::current_exe().unwrap());
+        let output = command
+            .env("LD_PRELOAD", kvferry_tests::simulator_path())
+            .env(FAULT, format!("{number}:{code}"))
+            .output()
+            .unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr]
+            .map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        if output.status.success() {
+            Ok(stdout)
+        } else {
+            Err(format!("{FAULT}={number}:{code}: {}: {}", output.status, stderr.trim()))
+        }
+    };
+    let calls: usize = run(usize::MAX, OUT_OF_MEMORY).unwrap().parse().unwrap();
+    let failures: Vec<String> = std::thread::scope(|scope| {
+        let sweep = |code| {
+            scope.spawn(move || {
+                Vec::from_iter((0..calls).filter_map(|number| run(number, code).err()))
+            })
+        };
+        [OUT_OF_MEMORY, ILLEGAL_ADDRESS]
+            .map(sweep)
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .collect()
+    });
+    assert!(
+        failures.is_empty(),
+        "{} faults were mishandled:\n{}",
+        failures.len(),
+        failures.join("\n")
+    );
+    println!("each of {calls} driver calls failed once, and once for good: ok");
+}
