@@ -11,14 +11,16 @@ import kvferry
 LAYERS, ROUNDS = 80, 201
 
 
-def microseconds(gpu: kvferry.Pool, host: kvferry.Pool, src: Any, dst: Any) -> float:
-    samples = []
+def microseconds(gpu: kvferry.Pool, host: kvferry.Pool, forms: list[Any]) -> list[float]:
+    """The median for each form of the ids, taking turns."""
+    times: list[list[float]] = [[] for _ in forms]
     for _ in range(ROUNDS):
-        start = time.perf_counter_ns()
-        kvferry.transfer(gpu, host, src, dst, route="kernel")
-        samples.append((time.perf_counter_ns() - start) / 1e3)
-        torch.cuda.synchronize()
-    return statistics.median(samples)
+        for (src, dst), samples in zip(forms, times, strict=True):
+            start = time.perf_counter_ns()
+            kvferry.transfer(gpu, host, src, dst, route="kernel")
+            samples.append((time.perf_counter_ns() - start) / 1e3)
+            torch.cuda.synchronize()
+    return [statistics.median(samples) for samples in times]
 
 
 def main() -> None:
@@ -30,7 +32,7 @@ def main() -> None:
         pools = kvferry.Pool(layers, "kv block dim"), kvferry.Pool(pinned, "block layer kv dim")
         src, dst = (torch.randperm(2 * blocks)[:blocks] for _ in range(2))
         forms = [(src.tolist(), dst.tolist()), (src.numpy(), dst.numpy()), (src, dst)]
-        print(f"{blocks:6}", *(f"{microseconds(*pools, *ids):7.1f}" for ids in forms))
+        print(f"{blocks:6}", *(f"{median:7.1f}" for median in microseconds(*pools, forms)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-ROUNDS = 9
+# Long work reaches the power limit during the first rounds, and then slows down.
+WARMUP, ROUNDS = 15, 15
 
 
 def microseconds(contestants: Sequence[Callable[[], object]], calls: int) -> list[float]:
@@ -17,7 +18,7 @@ def microseconds(contestants: Sequence[Callable[[], object]], calls: int) -> lis
             outputs.append([work() for _ in range(calls)])
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times: list[list[float]] = [[] for _ in graphs]
-    for _ in range(ROUNDS):
+    for _ in range(WARMUP + ROUNDS):
         for graph, samples in zip(graphs, times, strict=True):
             graph.replay()  # Untimed: it keeps the GPU busy while the next is launched.
             start.record()
@@ -25,4 +26,4 @@ def microseconds(contestants: Sequence[Callable[[], object]], calls: int) -> lis
             end.record()
             end.synchronize()
             samples.append(1e3 * start.elapsed_time(end) / calls)
-    return [statistics.median(samples) for samples in times]
+    return [statistics.median(samples[WARMUP:]) for samples in times]

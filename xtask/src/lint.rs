@@ -11,6 +11,10 @@ pub fn run() -> Result<()> {
     for targets in ["--all-targets", "--test=*"] {
         shell::run(cargo("clippy --locked --workspace").args([targets, "--", "-D", "warnings"]))?;
     }
+    shell::run(&mut cargo("fmt --check --manifest-path fuzz/Cargo.toml"))?;
+    let mut fuzz_targets =
+        cargo("clippy --locked --manifest-path fuzz/Cargo.toml --no-default-features --target-dir");
+    shell::run(fuzz_targets.arg(shell::target_dir()).args(["--", "-D", "warnings"]))?;
     for build in Build::all() {
         shell::run(build.cargo("clippy")?.args(["--", "-D", "warnings"]))?;
     }

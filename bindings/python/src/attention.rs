@@ -90,6 +90,8 @@ pub fn attention<'py>(
     let most = |name, given: Option<Object>, from_end: usize, is_padded: bool, room: usize| {
         let of_mask =
             mask.as_ref().and_then(|mask| mask.extents.iter().rev().nth(from_end).copied());
+        // One row of a mask may stand for all of them.
+        let of_mask = of_mask.filter(|&extent| extent != 1 || from_end == 0);
         match given.filter(|_| !is_padded) {
             Some(given) => natural(name, given),
             None => Ok(of_mask.filter(|_| !is_padded).unwrap_or(room)),

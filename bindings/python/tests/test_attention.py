@@ -81,6 +81,8 @@ def test_packed_and_padded_forms_agree(torch):
     padded = kvferry.attention(q, k, v, **starts)
     assert not padded[0, :, 60:].any() and padded[1].any()
     assert kvferry.attention(pack(q), pack(k), pack(v), **starts).equal(pack(padded))
+    one_row = torch.ones(2, 1, 100, dtype=bool, device="cuda")
+    assert kvferry.attention(pack(q), pack(k), pack(v), one_row, **starts).equal(pack(padded))
     assert kvferry.attention(q, k, v, **starts, out=torch.zeros_like(pack(q))).equal(pack(padded))
 
 

@@ -4,8 +4,10 @@ use super::launch::Hardware;
 use super::place::Places;
 use crate::{Error, Options, Result, Route};
 
-/// From this length, a batch of copies keeps up with a kernel across the link.
+/// From this length, a batch of copies nearly fills the link.
 pub const LONG_RUN_IN_BATCH: u64 = 256 << 10;
+/// From this one it also keeps up with a kernel, when they are scattered.
+const RUN_THAT_MATCHES_KERNEL: u64 = 512 << 10;
 /// The same, where every run costs a driver call.
 const LONG_RUN_IN_LOOP: u64 = 4 << 20;
 /// Below this total, a copy engine's start-up costs more than its higher rate saves.
@@ -132,6 +134,12 @@ fn pick_on_gpu(options: &Options, traffic: &Traffic, hardware: Hardware) -> (Rou
         }
     } else if bytes < SMALL_TOTAL {
         (Route::Kernel, "a kernel starts sooner than a copy engine")
+    } else if rectangles.is_none()
+        && (LONG_RUN_IN_BATCH..RUN_THAT_MATCHES_KERNEL).contains(&(bytes / runs))
+        && staged.is_none_or(|staged| staged.runs == runs)
+        && runs > 1
+    {
+        (Route::Kernel, "a kernel is still ahead of a batch of runs this long")
     } else if direct.fills_link(bytes, hardware) {
         (Route::CopyEngine, "long runs fill the link without an SM")
     } else if bytes >= SMALL_STAGED_TOTAL

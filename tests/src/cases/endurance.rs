@@ -14,14 +14,15 @@ const ROUTES: [Route; 3] = [Route::Kernel, Route::Staged, Route::CopyEngine];
 pub fn dropping_everything_with_work_in_flight(device: &Device) {
     let (shape, stream) =
         (Shape { blocks: 1000, layers: 2, tokens: 1, heads: 1, ..SMALL }, device.stream().unwrap());
-    let own = Device::open_with(
-        0,
-        &DeviceOptions::new().portable_kernels(device.kernel_build() == Some("sm_80")),
-    )
-    .unwrap();
+    let own = || {
+        Device::open_with(
+            0,
+            &DeviceOptions::new().portable_kernels(device.kernel_build() == Some("sm_80")),
+        )
+        .unwrap()
+    };
     let [src, dst] = [(Place::Device, order::VLLM_NHD), (Place::Pinned, order::UNIVERSAL)]
-        .map(|(place, order)| pool(&own, place, shape, order));
-    drop(own);
+        .map(|(place, order)| pool(&own(), place, shape, order));
     for (route, count) in [(Route::Kernel, 1000), (Route::Staged, 1000), (Route::CopyEngine, 8)] {
         let [from, to] = [7, 1].map(|step| Vec::from_iter((0..count).map(|id| id * step % 1000)));
         let moved = Move::blocks(&src, &dst, &from, &to);

@@ -174,6 +174,7 @@ pub fn auto_says_what_it_picked(device: &Device) {
         ([Gpu, Gpu], 100, 4096, Route::Kernel, "on the device"),
         ([Pinned, Gpu], 1000, 4096, Route::Kernel, "too short"),
         ([Gpu, Pinned], 2, 5 << 20, Route::CopyEngine, "long runs"),
+        ([Gpu, Pinned], 8, 256 << 10, Route::Kernel, "still ahead"),
         ([Gpu, Pinned], 1, 4096, Route::Kernel, "sooner"),
         ([Pageable, Gpu], 100, 4096, Route::CopyEngine, "pageable"),
         ([Pinned, Pageable], 100, 4096, Route::Cpu, "host memory"),

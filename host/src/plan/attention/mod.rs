@@ -87,8 +87,8 @@ impl<'a> Checked<'a> {
 
         let ([q, k, v, out], work) = (request.tensors, &mut computation);
         let q = q.place("Q", [batch, heads, queries, dim], false, work)?;
-        let k = k.place("K", [batch, kv_heads, keys, dim], false, work)?;
-        let v = v.place("V", [batch, kv_heads, keys, dim], false, work)?;
+        let mut k = k.place("K", [batch, kv_heads, keys, dim], false, work)?;
+        let mut v = v.place("V", [batch, kv_heads, keys, dim], false, work)?;
         let out = out.place("the output", [batch, heads, queries, dim], true, work)?;
         [params.q, params.k, params.v, params.out] = [q, k, v, out].map(|placed| placed.view);
 
@@ -103,6 +103,7 @@ impl<'a> Checked<'a> {
             let unknown = if key_table.is_some() { 0 } else { keys };
             let needed = |sequence: usize| known.as_ref().map_or(unknown, |each| each[sequence]);
             let count = k.extents[0].min(v.extents[0]);
+            (k.extents[0], v.extents[0]) = (count, count);
             params.pages =
                 sequences::pages(table, [batch, keys, page_tokens, count], needed, work)?;
         }
@@ -136,8 +137,6 @@ impl<'a> Checked<'a> {
             (false, "no tensor map can describe an empty tensor or a stride of 0")
         } else if self.page_tokens().is_some_and(|tokens| !tokens.is_multiple_of(MIN_BOX_ROWS)) {
             (false, "tensor maps load pages in multiples of 16 tokens")
-        } else if self.page_tokens().is_some() && inputs[1].extents[0] != inputs[2].extents[0] {
-            (false, "K and V differ in their number of pages")
         } else {
             (true, "the GPU has wgmma")
         }
