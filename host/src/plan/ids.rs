@@ -175,10 +175,7 @@ pub struct Groups {
 pub fn group_slots(slots: [&[i32]; 2], block_tokens: [usize; 2]) -> Vec<Groups> {
     let (small, large) =
         (block_tokens[0].min(block_tokens[1]), block_tokens[0].max(block_tokens[1]));
-    let common = (1..=small)
-        .rev()
-        .find(|&size| small.is_multiple_of(size) && large.is_multiple_of(size))
-        .unwrap_or(1);
+    let common = greatest_common_divisor(small, large);
     let mut sizes = vec![if common == small { large } else { common }, common, 1];
     sizes.dedup();
     let tier = |tokens: usize| Groups {
@@ -215,4 +212,8 @@ pub fn group_slots(slots: [&[i32]; 2], block_tokens: [usize; 2]) -> Vec<Groups> 
     }
     tiers.retain(|tier| !tier.firsts[0].is_empty());
     tiers
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
