@@ -24,5 +24,7 @@ pub mod program;
 pub mod route;
 pub mod runs;
 pub mod shape;
+#[cfg(test)]
+mod tests;
 pub mod transfer;
 pub mod walk;

@@ -49,7 +49,7 @@ macro_rules! variants {
     };
 }
 
-// The last number is the sums that each thread holds.
+// The last number is the sums that each thread holds. Of two tiles with one area, the first is faster.
 variants! {
     PORTABLE, "conv", portable, Params, portable_threads, portable_shared_bytes;
     kvferry_conv_64x64x16_f32: F32, 64 x 64 x 16, 32;
@@ -65,10 +65,10 @@ variants! {
     kvferry_conv_sm90_128x256_bf16: BF16, 128 x 256 x 64, 128;
     kvferry_conv_sm90_128x128_f16: F16, 128 x 128 x 64, 64;
     kvferry_conv_sm90_128x128_bf16: BF16, 128 x 128 x 64, 64;
-    kvferry_conv_sm90_128x64_f16: F16, 128 x 64 x 64, 32;
-    kvferry_conv_sm90_128x64_bf16: BF16, 128 x 64 x 64, 32;
     kvferry_conv_sm90_64x128_f16: F16, 64 x 128 x 64, 64;
     kvferry_conv_sm90_64x128_bf16: BF16, 64 x 128 x 64, 64;
+    kvferry_conv_sm90_128x64_f16: F16, 128 x 64 x 64, 32;
+    kvferry_conv_sm90_128x64_bf16: BF16, 128 x 64 x 64, 32;
     kvferry_conv_sm90_64x64_f16: F16, 64 x 64 x 64, 32;
     kvferry_conv_sm90_64x64_bf16: BF16, 64 x 64 x 64, 32;
 }

@@ -315,7 +315,9 @@ pub fn staging_is_capped(device: &Device) {
     let ids: Vec<_> = (0..24).collect();
     let (out, back) =
         (Move::blocks(&gpu, &host, &ids, &ids), Move::blocks(&host, &gpu, &ids, &ids));
-    out.transfer().plan(&via(Route::Kernel)).unwrap().run().unwrap();
+    // The driver takes memory of its own the first time that a kernel or a stream is used.
+    let first_plans = [&out, &back].map(|work| work.transfer().plan(&via(Route::Staged)).unwrap());
+    first_plans.into_iter().for_each(|plan| assert_eq!(plan.run(), Ok(Route::Staged)));
     for (options, cap) in
         [(via(Route::Staged), 64 << 20), (via(Route::Staged).staging_bytes(8 << 20), 8 << 20)]
     {
