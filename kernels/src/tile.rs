@@ -140,4 +140,9 @@ mod tests {
         assert_eq!([1, 4, 5].map(|step| first.columns(128, step).0 - first.0), [2, 1024, 1026]);
         assert_eq!(first.rows(3).0 - first.0, 384);
     }
+
+    #[test]
+    fn constants_are_those_of_the_ptx_manual() {
+        assert_eq!((Descriptor::LAYOUT, STAGING_BYTES), (0x4000_0040, 2048));
+    }
 }

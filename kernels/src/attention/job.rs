@@ -195,7 +195,7 @@ mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::attention::UNBOUNDED;
+    use crate::attention::{Pages, UNBOUNDED};
     use crate::movement::Table;
 
     impl Reader for &[i32] {
@@ -217,8 +217,8 @@ mod tests {
 
     #[test]
     fn bad_starts_on_the_device_stay_inside_the_tensor() {
-        let integers = Integers { table: Table::own(0), entry_bytes: 4 };
-        let lengths = Lengths { integers, is_cumulative: 1, most: 8, capacity: 20, unused: 0 };
+        let lengths =
+            Lengths { integers: PRESENT, is_cumulative: 1, most: 8, capacity: 20, unused: 0 };
         let starts: &[i32] = &[-5, 3, 2, 15, i32::MAX, 0];
         let found = [0, 1, 2, 3, 4].map(|batch| lengths.of(batch, starts));
         assert_eq!(found, [(0, 3), (3, 0), (2, 8), (15, 5), (20, 0)]);
@@ -255,5 +255,83 @@ mod tests {
                 }
             }
         }
+    }
+
+    const PRESENT: Integers = Integers { table: Table::own(0), entry_bytes: 4 };
+
+    #[test]
+    fn a_job_finds_its_sequence_its_head_and_its_tokens() {
+        let lengths = |is_cumulative| Lengths {
+            integers: PRESENT,
+            is_cumulative,
+            most: 99,
+            capacity: 99,
+            unused: 0,
+        };
+        let params = Params {
+            schedule: Schedule::new(2, 6, 4, 12),
+            group: Divisor::new(3),
+            queries: lengths(1),
+            keys: lengths(0),
+            ..Params::zeroed()
+        };
+        let job = params.job(0, 64, &[0, 7, 30][..]);
+        let Job { batch, head, first_row, query_start, queries, key_start, keys } = job;
+        assert_eq!(
+            [batch, head, first_row, query_start, queries, key_start, keys],
+            [1, 5, 192, 7, 23, 0, 7]
+        );
+        assert_eq!([0, 5].map(|head| params.kv_head(&Job { head, ..job })), [0, 1]);
+        assert_eq!(params.schedule.heads(), 6);
+
+        let padded = View { address: 5, outer: 1 << 33, head: 1000, token: 16, is_packed: 0 };
+        assert_eq!(padded.at(3, padded.coordinates(2, 7, 4)), 5 + (2 << 33) + 3000 + 64);
+        assert_eq!(View { is_packed: 1, ..padded }.coordinates(2, 7, 4), (0, 11));
+    }
+
+    #[test]
+    fn keys_past_the_end_and_missing_pages_are_out_of_range() {
+        let pages = Pages {
+            integers: PRESENT,
+            tokens: Divisor::new(16),
+            per_sequence: 3,
+            count: 10,
+            box_rows: 0,
+        };
+        let (params, table) =
+            (Params { pages, ..Params::zeroed() }, &[0, 0, 0, 0, 0, 0, 4, -1, 9][..]);
+        let job = Job {
+            batch: 2,
+            head: 0,
+            first_row: 0,
+            query_start: 0,
+            queries: 1,
+            key_start: 0,
+            keys: 48,
+        };
+        let found = [5, 20, 47, 48, 200].map(|key| params.page_of(&job, key, table));
+        assert_eq!(found, [(4, 5), (10, 4), (9, 15), (10, 15), (10, 15)]);
+        assert!(params.is_paged() && !Params::zeroed().is_paged());
+    }
+
+    #[test]
+    fn no_more_is_loaded_or_masked_than_must_be() {
+        let mut params = Params { band: [10, 0], is_bottom_right: 1, ..Params::zeroed() };
+        let job = |first_row, queries, keys| Job {
+            batch: 0,
+            head: 0,
+            first_row,
+            query_start: 0,
+            queries,
+            key_start: 0,
+            keys,
+        };
+        assert_eq!(params.key_tiles(&job(20, 40, 40), 4, 8), 1..3);
+        assert_eq!(params.clear_keys(&job(20, 40, 40), 20..24), 13..21);
+        for idle in [job(0, 40, 20), job(12, 12, 30)] {
+            assert_eq!(params.key_tiles(&idle, 4, 8), 0..0);
+        }
+        params.dense.address = 1;
+        assert!(params.clear_keys(&job(20, 40, 40), 20..24).is_empty());
     }
 }

@@ -105,4 +105,21 @@ mod tests {
             assert_eq!(bits_by_lane(keys), [0, 1, 2, 3].map(byte));
         }
     }
+
+    #[test]
+    fn the_packed_mask_has_rows_within_key_tiles_within_sequences() {
+        let mask = PackedMask {
+            bits: 7,
+            flags: 1 << 40,
+            key_tiles: Divisor::new(5),
+            row_tiles: Divisor::new(3),
+        };
+        let places = (0..4).flat_map(|batch| {
+            (0..5).flat_map(move |tile| (0..192).map(move |row| (batch, tile, row)))
+        });
+        for (index, (batch, tile, row)) in (0..).zip(places) {
+            assert_eq!(mask.bits_at(batch, tile, row), 7 + 16 * index);
+            assert_eq!(mask.flag_at(batch, tile, row), (1 << 40) + index / 64);
+        }
+    }
 }

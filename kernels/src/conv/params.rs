@@ -147,6 +147,8 @@ mod tests {
         let params = Params { output, stride, padding, dilation, filter_width, ..Params::zeroed() };
         assert_eq!(params.window(0).map(|at| at as i32), [-1, -4, 0]);
         assert_eq!(params.window(20 + 2 * 5 + 3), [5, 2, 1]);
-        assert_eq!(params.reach(5), [4, 5]);
+        assert_eq!([4, 5].map(|tap| params.reach(tap)), [[2, 5], [4, 5]]);
+        let strided = Output { strides: [10, 1000, 1 << 33, 0], ..output };
+        assert_eq!(strided.offset(3 * 20 + 2 * 5 + 4), (3 << 33) + 2040);
     }
 }
