@@ -224,6 +224,10 @@ mod tests {
         assert_eq!(found, [(0, 3), (3, 0), (2, 8), (15, 5), (20, 0)]);
     }
 
+    fn job(first_row: u32, queries: u32, keys: u32) -> Job {
+        Job { batch: 0, head: 0, first_row, query_start: 0, queries, key_start: 0, keys }
+    }
+
     #[test]
     fn tiles_that_are_skipped_are_hidden_and_clear_keys_are_visible() {
         let bands = [[UNBOUNDED; 2], [UNBOUNDED, 0], [0, 0], [5, 2]];
@@ -232,15 +236,7 @@ mod tests {
                 (0..20 * 20 * 5).map(|n| (n % 20, n / 20 % 20, n / 400 * 4))
             {
                 let params = Params { band, is_bottom_right, ..Params::zeroed() };
-                let job = Job {
-                    batch: 0,
-                    head: 0,
-                    first_row,
-                    query_start: 0,
-                    queries,
-                    key_start: 0,
-                    keys,
-                };
+                let job = job(first_row, queries, keys);
                 let tiles = params.key_tiles(&job, 4, 8);
                 let clear = params.clear_keys(&job, first_row..first_row + 4);
                 for (row, key) in (first_row..queries.min(first_row + 4))
@@ -317,15 +313,6 @@ mod tests {
     #[test]
     fn no_more_is_loaded_or_masked_than_must_be() {
         let mut params = Params { band: [10, 0], is_bottom_right: 1, ..Params::zeroed() };
-        let job = |first_row, queries, keys| Job {
-            batch: 0,
-            head: 0,
-            first_row,
-            query_start: 0,
-            queries,
-            key_start: 0,
-            keys,
-        };
         assert_eq!(params.key_tiles(&job(20, 40, 40), 4, 8), 1..3);
         assert_eq!(params.clear_keys(&job(20, 40, 40), 20..24), 13..21);
         for idle in [job(0, 40, 20), job(12, 12, 30)] {
