@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use kvferry_kernels::movement::Run;
 
-use super::dma;
-use super::launch::{Budget, Hardware};
-use super::nest::{Base, End, Loop, Nest, Step};
-use super::place::Places;
-use super::route::{self, Dma, Traffic};
-use super::runs::{RunSequence, clip};
-use super::walk::Slice;
+use super::HOPPER;
+use crate::plan::dma;
+use crate::plan::launch::Budget;
+use crate::plan::nest::{Base, End, Loop, Nest, Step};
+use crate::plan::place::Places;
+use crate::plan::route::{self, Dma, Traffic};
+use crate::plan::runs::{RunSequence, clip};
+use crate::plan::walk::Slice;
 use crate::{Options, Route};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
-const HOPPER: Hardware = Hardware { sms: 132, has_bulk: true, has_batch_copy: true };
 
 /// Loops are an extent and two byte strides, innermost first.
 fn nest(run_bytes: u64, loops: &[(u64, [i64; 2])]) -> Nest {
