@@ -179,7 +179,7 @@ fn self_test(device: &Device) -> Vec<(String, kvferry::Result<()>)> {
     ));
     let job = ConvJob::new(ConvShape::new([1, 16, 16, 64], [64, 3, 3, 64]).padding([1, 1]));
     let conv = ConvTrial::new(device, &job, ConvData::Integers)
-        .and_then(|trial| trial.verify(&trial.conv(ConvKernel::Tuned)));
+        .and_then(|trial| trial.verify(trial.conv(ConvKernel::Tuned)));
     results.push(("conv2d".into(), conv.map(drop)));
     results
 }

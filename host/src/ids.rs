@@ -45,6 +45,13 @@ impl From<Range<usize>> for Ids<'_> {
 }
 
 macro_rules! from_integers {
+    (@through_slice [$($generics:tt)*] $list:ty) => {
+        impl<$($generics)*> From<$list> for Ids<'_> {
+            fn from(ids: $list) -> Self {
+                ids.as_slice().into()
+            }
+        }
+    };
     ($($integer:ty),*) => {$(
         impl From<&[$integer]> for Ids<'_> {
             fn from(ids: &[$integer]) -> Self {
@@ -52,17 +59,10 @@ macro_rules! from_integers {
             }
         }
 
-        impl From<&Vec<$integer>> for Ids<'_> {
-            fn from(ids: &Vec<$integer>) -> Self {
-                ids.as_slice().into()
-            }
-        }
-
-        impl<const N: usize> From<[$integer; N]> for Ids<'_> {
-            fn from(ids: [$integer; N]) -> Self {
-                ids.as_slice().into()
-            }
-        }
+        from_integers!(@through_slice [] Vec<$integer>);
+        from_integers!(@through_slice [] &Vec<$integer>);
+        from_integers!(@through_slice [const N: usize] [$integer; N]);
+        from_integers!(@through_slice [const N: usize] &[$integer; N]);
     )*};
 }
 

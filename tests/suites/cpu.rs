@@ -1,7 +1,7 @@
 //! What works with no driver at all.
 
 use kvferry::validate::{BlockFormat, Permutation, Piece, Place, Specimen, compare, fill};
-use kvferry::{Device, Error, Memory, Options, Pool, Route};
+use kvferry::{Device, Error, Ids, Layout, Memory, Options, Pool, Route, Shape};
 use kvferry_tests::cases;
 use kvferry_tests::support::assert_refused;
 use kvferry_tests::support::pools::SMALL;
@@ -68,6 +68,28 @@ fn plans_that_write_the_same_memory_take_turns() {
             });
         }
     });
+}
+
+#[test]
+fn ids_are_taken_in_any_form() {
+    let (device, blocks) = (Device::cpu(), Shape::mla(3, 1, 1, 1));
+    let layout = Layout::new(blocks, "block").unwrap();
+    let list = vec![1u32, 2];
+    let forms: [Ids; 6] = [
+        (1..3).into(),
+        [1i32, 2].into(),
+        (&[1i64, 2]).into(),
+        (&list).into(),
+        list[..].into(),
+        vec![1usize, 2].into(),
+    ];
+    for ids in forms {
+        let mut to = *b"...";
+        let [src, dst] = [Memory::new(b"abc"), Memory::new_mut(&mut to)]
+            .map(|memory| Pool::new(&device, layout.clone(), [memory]).unwrap());
+        kvferry::transfer(&src, &dst, ids, [2, 0]).plan(&Options::new()).unwrap().run().unwrap();
+        assert_eq!(&to, b"c.b");
+    }
 }
 
 #[test]

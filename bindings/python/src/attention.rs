@@ -4,12 +4,11 @@ use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Toke
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
+use crate::Object;
 use crate::errors::{natural, raise};
 use crate::frameworks::TABLE;
 use crate::ids::ids;
 use crate::tensor::{Call, Tensor};
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// softmax(q kᵀ * scale) v, fused and forward only, for float16 or bfloat16 on a GPU.
 ///
@@ -69,10 +68,10 @@ pub fn attention<'py>(
     let key_lengths = table(&mut call, "key_lengths", key_lengths)?;
     let block_table = table(&mut call, "block_table", block_table)?;
 
-    let (_, heads, query_tokens, dim) = extents(&q)?;
+    let (padded_batch, heads, query_tokens, dim) = extents(&q)?;
     let (_, kv_heads, key_tokens, _) = extents(&k)?;
     let batch =
-        extents(&q)?.0.or(query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
+        padded_batch.or(query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
     let batch = batch.ok_or_else(|| {
         PyValueError::new_err("q has 3 axes, so it is packed and needs cu_seqlens_q")
     })?;

@@ -4,10 +4,9 @@ use kvferry::{Conv2d, ConvShape, Element};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
+use crate::Object;
 use crate::errors::{natural, raise};
 use crate::tensor::{Call, Tensor};
-
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 
 const REMEDY: &str = "call .contiguous(memory_format=torch.channels_last)";
 

@@ -11,6 +11,9 @@ mod queue;
 mod tensor;
 mod transfer;
 
+/// An argument that is converted by hand, so that an error can name it.
+type Object<'a, 'py> = &'a pyo3::Bound<'py, pyo3::PyAny>;
+
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]

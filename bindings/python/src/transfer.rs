@@ -7,12 +7,12 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
+use crate::Object;
 use crate::errors::{natural, raise};
 use crate::ids::{ids, span};
 use crate::pool::{Cache, Pool};
 use crate::queue;
 
-type Object<'a, 'py> = &'a Bound<'py, PyAny>;
 type LibraryPool = kvferry::Pool<'static>;
 type Describe = fn(&LibraryPool, &LibraryPool, Ids<'static>, Ids<'static>) -> Transfer<'static>;
 

@@ -6,8 +6,8 @@ use crate::{Conv2d, Device, Element, Memory, Plan, Result};
 
 impl<'a> Conv2d<'a> {
     /// Checks it, and picks a kernel. All its memory must be on `device`.
-    pub fn plan(&self, device: &Device) -> Result<Plan<'a>> {
-        bind(device, conv::plan(self, device.gpu()?.hardware())?)
+    pub fn plan(self, device: &Device) -> Result<Plan<'a>> {
+        bind(device, conv::plan(&self, device.gpu()?.hardware())?)
     }
 }
 

@@ -15,6 +15,7 @@ use crate::{Device, Error, Memory, Options, Plan, Result, Route};
 
 /// The sizes of a list of copies, in bytes.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Sizes<Table> {
     /// One size for every pair.
     Same(usize),

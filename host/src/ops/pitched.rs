@@ -24,12 +24,13 @@ impl Device {
     /// ```
     pub fn plan_pitched<'a>(
         &self,
-        src: (Memory<'a>, usize),
-        dst: (Memory<'a>, usize),
+        src: (impl Into<Memory<'a>>, usize),
+        dst: (impl Into<Memory<'a>>, usize),
         width: usize,
         rows: usize,
         options: &Options,
     ) -> Result<Plan<'a>> {
+        let (src, dst) = ((src.0.into(), src.1), (dst.0.into(), dst.1));
         dst.0.check_writable("the destination")?;
         let [from, to] =
             [(Side::Source, src), (Side::Destination, dst)].map(|(side, (memory, pitch))| {

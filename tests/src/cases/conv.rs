@@ -22,7 +22,7 @@ fn verify(device: &Device, job: &ConvJob, data: ConvData, splits: &[u32]) {
     kernels.extend((job.element == Element::F16).then_some(ConvKernel::V1));
     for kernel in kernels {
         trial
-            .verify(&trial.conv(kernel))
+            .verify(trial.conv(kernel))
             .unwrap_or_else(|error| panic!("{error}: {kernel} on {data:?} of {job:?}"));
     }
 }
@@ -86,9 +86,9 @@ pub fn repeats_bit_for_bit(device: &Device) {
     let job = ConvJob::new(ConvShape::new([1, 16, 16, 256], [128, 3, 3, 256]).padding([1, 1]));
     let trial = ConvTrial::new(device, &job, ConvData::Normal).unwrap();
     let conv = trial.conv(ConvKernel::Tiles { pixels: 64, filters: 64, splits: 7 });
-    let first = trial.verify(&conv).unwrap();
-    assert!((0..100).all(|_| trial.verify(&conv).unwrap() == first));
-    assert_refused(trial.verify(&conv.relu()), "the output at image 0, row 0, column 0, filter");
+    let first = trial.verify(conv.clone()).unwrap();
+    assert!((0..100).all(|_| trial.verify(conv.clone()).unwrap() == first));
+    assert_refused(trial.verify(conv.relu()), "the output at image 0, row 0, column 0, filter");
 }
 
 pub fn odd_channels(device: &Device) {

@@ -8,8 +8,8 @@ It takes arrays of PyTorch, CuPy and NumPy without copying them, and depends on 
 """
 
 from ._errors import RangeError
+from ._native import VERSION as _VERSION
 from ._native import (
-    VERSION,
     Pool,
     Work,
     attention,
@@ -19,7 +19,7 @@ from ._native import (
     transfer_tokens,
 )
 
-__version__ = VERSION
+__version__ = _VERSION
 __all__ = [
     "Pool",
     "RangeError",

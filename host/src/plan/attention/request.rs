@@ -6,6 +6,7 @@ use crate::{Element, Ids, Memory};
 
 /// Which key a query counts as its own, when their numbers differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Diagonal {
     /// The last query's is the last key, as when earlier keys come from a cache.
     #[default]

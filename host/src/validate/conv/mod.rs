@@ -118,7 +118,7 @@ impl ConvTrial {
     }
 
     /// Poisons the output and runs `conv`. Returns the output's bytes, or the first wrong element.
-    pub fn verify(&self, conv: &Conv2d) -> Result<Vec<u8>> {
+    pub fn verify(&self, conv: Conv2d) -> Result<Vec<u8>> {
         self.out.poison()?;
         conv.plan(&self.device)?.run()?;
         let out = self.out.read()?;
@@ -133,7 +133,7 @@ impl Harness<'_> {
             let trial = ConvTrial::new(self.device(), job, data)?;
             kernels
                 .iter()
-                .try_for_each(|&kernel| trial.verify(&trial.conv(kernel)).map(drop))
+                .try_for_each(|&kernel| trial.verify(trial.conv(kernel)).map(drop))
                 .map(|()| trial)
         };
         verified(ConvData::Integers)?;
