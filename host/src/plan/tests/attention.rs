@@ -77,6 +77,7 @@ fn padded_tensors_and_options_reach_the_kernel() {
     let other = other.diagonal(Diagonal::TopLeft).log_sum_exp(vast(5));
     let computation = plan(other.clone(), AMPERE).unwrap();
     assert!(computation.program.launches[0].entry.name.ends_with("_bf16"));
+    assert!(computation.summary.contains("72 bf16") && computation.program.is_indirect);
     assert_eq!(
         ["Q", "the log-sum-exp"].map(|name| length_of(&computation, name)),
         [648_000, 18_000]

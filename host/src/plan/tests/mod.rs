@@ -2,7 +2,10 @@
 
 mod attention;
 mod conv;
-mod movement;
+mod launches;
+mod nests;
+mod pools;
+mod routes;
 
 use bytemuck::Pod;
 
@@ -10,6 +13,8 @@ use super::launch::Hardware;
 use super::program::Launch;
 use crate::{Memory, Result};
 
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
 const HOPPER: Hardware = Hardware { sms: 132, has_bulk: true, has_batch_copy: true };
 const AMPERE: Hardware = Hardware { sms: 108, has_bulk: false, has_batch_copy: false };
 
