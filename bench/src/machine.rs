@@ -49,13 +49,14 @@ impl Machine {
     }
 
     pub fn require_gpu(&self, what: impl std::fmt::Display) -> Result<()> {
-        self.no_gpu.as_ref().map_or(Ok(()), |why| Err(anyhow!("{what} needs a GPU ({why})")))
+        let Some(why) = &self.no_gpu else { return Ok(()) };
+        Err(anyhow!("{what} needs a GPU ({why}); `doctor` says what to do"))
     }
 
     pub fn require_directions(&self, directions: &[Direction]) -> Result<()> {
         let mut on_gpu = directions.iter().filter(|&&direction| direction != Direction::H2h);
         on_gpu.try_for_each(|&direction| {
-            self.require_gpu(format_args!("direction {}", label(direction)))
+            self.require_gpu(format_args!("--direction {}, unlike h2h,", label(direction)))
         })
     }
 
