@@ -59,7 +59,7 @@ fn partial_sums_fill_their_scratch_and_are_added_up() {
     let (partial, total) = (params::<Params>(product).output, params::<Sum>(sum));
     assert_eq!(partial.strides, [800, 17 * 800, 6 * 17 * 800, 306 * 800]);
     assert_eq!((partial.memory, 8 * program.scratch_words), (Table::own(0), 3 * 306 * 800));
-    assert_eq!([partial.bias as u32, partial.has_relu, partial.is_aligned], [0, 0, 1]);
+    assert_eq!((partial.bias, partial.has_relu, partial.is_aligned), (0, 0, 1));
     assert_eq!([partial.element, total.output.element], [F32, F16]);
     assert_eq!([total.output.bias, total.output.has_relu.into()], [address(3), 1]);
     assert_eq!([total.groups.get(), total.splits], [25, 3]);

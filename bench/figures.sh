@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Measures everything in docs/performance.md, and leaves each command's output in a folder.
+#
+#   bench/figures.sh reference.so cub.so FOLDER
+#
+# It needs `cargo xtask dist`, that wheel installed beside PyTorch and transformers, and ncu.
+set -uo pipefail
+reference=$(realpath "${1:?the reference library}") cub=$(realpath "${2:?the CUB library}")
+out=$(realpath "${3:?a folder}")
+mkdir -p "$out" && cd "$(dirname "$0")/.." || exit
+bench=target/dist/kvferry-bench ours=target/dist/libkvferry.so status=0
+
+measure() {
+    echo "${SECONDS}s: ${*:2}"
+    timeout 300 "${@:2}" > "$out/$1.txt" 2>&1 || { echo "failed: see $out/$1.txt"; status=1; }
+}
+
+# The share of its peak that each unit reaches, in the first launch of a matching kernel.
+profile() {
+    local units=(sm__throughput lts__throughput gpu__dram_throughput sm__pipe_tensor_cycles_active)
+    local metrics=$(printf '%s.avg.pct_of_peak_sustained_elapsed,' "${units[@]}")
+    measure "ncu-$1" ncu --clock-control none -k "regex:$2" -c 1 --metrics "${metrics%,}" \
+        $bench "${@:3}" --iters 1
+}
+
+measure doctor $bench doctor
+measure peers $bench peers --reference "$reference" --cub "$cub" --iters 11
+measure kv $bench kv --num-blocks 1,4,16,64 --tokens-per-block 16,64 --warmup 1 --iters 7 \
+    --backend vectorized,batched,memcpy_async,auto --pattern fc_to_fc,lw_to_fc,scattered
+for dim in 128 64; do
+    for blocks in 13 128; do
+        measure "permute-$dim-$blocks" $bench permute --reference "$reference" \
+            --num-blocks $((blocks * 128 / dim)) --head-dim $dim --iters 11
+    done
+done
+measure pitched $bench pitched --warmup 2 --iters 15
+measure pitched-sweep $bench pitched --sweep --warmup 1 --iters 7
+measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex,neighbours --iters 3
+measure planning $bench transfer --job planning --iters 201
+measure call-cost python3 bench/peers/call_cost.py
+measure llama python3 bindings/python/examples/offload_llama.py
+measure kvbm-permute $bench permute --reference $ours --num-blocks 32 --iters 11
+measure kvbm-copy $bench peers --reference $ours --iters 5
+measure attention python3 bench/peers/attention.py --save "$out/attention.json"
+measure conv-peer python3 bench/peers/conv.py --resnet --save "$out/conv.json"
+measure conv $bench conv
+measure report $bench report --peers "$out/attention.json" --peers "$out/conv.json" -o "$out/report.html"
+
+profile pairs pairs kv --model deepseek-v3 --tokens-per-block 1 --num-blocks 4096 --direction d2d \
+    --pattern scattered --backend vectorized --warmup 0
+profile permute nest permute --num-blocks 26 --head-dim 64
+profile attention sm90 attention 2 16 4096 4096 128 --mask none --full-lengths
+exit $status
