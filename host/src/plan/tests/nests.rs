@@ -87,6 +87,15 @@ fn sequences_know_their_bytes_and_spans() {
     runs.visit_rows(8..12, &mut |each| rows.extend(each.runs()));
     assert_eq!(rows, [Run { src: 108, dst: 908, bytes: 2 }, Run { bytes: 2, ..runs[1] }]);
     assert!(clip(runs[0], 0, &(10..15)).is_none());
+}
+
+#[test]
+fn a_slice_counts_bytes_from_its_own_start() {
     let slice = Slice::of_runs(&Arc::new(nest(16, &[(8, [32, 48])])), 2..5);
     assert_eq!(slice.bytes, 32..80);
+    let mut runs = Vec::new();
+    slice.visit(4..20, &mut |run| runs.push(run));
+    let [third, fourth] = [2, 3].map(|number| slice.nest.run(number));
+    let rest_of_third = Run { src: third.src + 4, dst: third.dst + 4, bytes: 12 };
+    assert_eq!(runs, [rest_of_third, Run { bytes: 4, ..fourth }]);
 }
