@@ -122,3 +122,92 @@ impl Scan {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+
+    use std::cell::OnceCell;
+    use std::vec::Vec;
+
+    use super::*;
+    use crate::movement::BadId;
+
+    const GROUP_TOTALS: Table = Table::foreign(1);
+    const ENDS: Table = Table::foreign(2);
+
+    /// Panics on an entry that is outside its table, written twice, or read before it is written.
+    struct StrictLane<'a> {
+        index: u32,
+        sizes: &'a [u64],
+        group_totals: &'a [OnceCell<u32>],
+        ends: &'a [OnceCell<u32>],
+    }
+
+    impl StrictLane<'_> {
+        fn entry(&self, table: Table, index: u32) -> &OnceCell<u32> {
+            &(if table == ENDS { self.ends } else { self.group_totals })[index as usize]
+        }
+    }
+
+    impl Tables for StrictLane<'_> {
+        fn word(&self, _: Table, index: u32) -> u64 {
+            self.sizes[index as usize]
+        }
+
+        fn word_pair(&self, _: Table, _: u32) -> [u64; 2] {
+            panic!("a scan has no table of pairs")
+        }
+
+        fn half_word(&self, table: Table, index: u32) -> u32 {
+            *self.entry(table, index).get().expect("read before it was written")
+        }
+
+        fn report(&self, _: u64, _: BadId) {
+            panic!("a scan has no ids")
+        }
+    }
+
+    impl ScanLane for StrictLane<'_> {
+        fn index(&self) -> u32 {
+            self.index
+        }
+
+        fn prefix_sum(&self, value: impl Fn(u32) -> u32) -> (u32, u32) {
+            ((0..=self.index).map(&value).sum(), (0..WARP_LANES).map(&value).sum())
+        }
+
+        fn set_half_word(&self, table: Table, index: u32, value: u32) {
+            self.entry(table, index).set(value).expect("a second write would race on a GPU");
+        }
+    }
+
+    #[test]
+    fn a_scan_writes_each_total_once_and_nothing_else() {
+        const WARPS: u32 = 3;
+        for runs in [1, 255, 256, 257, 1024, 34 * Scan::GROUP_RUNS] {
+            let sizes = Vec::from_iter((0..runs).map(|run| u64::from(run * 977 % 5000)));
+            let [group_totals, ends] = [runs.div_ceil(Scan::GROUP_RUNS), runs]
+                .map(|count| Vec::from_iter((0..count).map(|_| OnceCell::new())));
+            for pass in 0..2 {
+                let scan =
+                    Scan { group_totals: GROUP_TOTALS, ends: ENDS, runs, pass, ..Scan::zeroed() };
+                for thread in 0..WARPS * WARP_LANES {
+                    let (warp, index) = (thread / WARP_LANES, thread % WARP_LANES);
+                    let lane = StrictLane {
+                        index,
+                        sizes: &sizes,
+                        group_totals: &group_totals,
+                        ends: &ends,
+                    };
+                    scan.scan(&lane, (warp, WARPS));
+                }
+            }
+            let mut total = 0;
+            for (&bytes, end) in sizes.iter().zip(&ends) {
+                total += Ragged::segments_in(bytes) as u32;
+                assert_eq!(end.get(), Some(&total), "{runs} runs");
+            }
+        }
+    }
+}

@@ -164,6 +164,7 @@ fn tiles_are_short_only_while_that_fills_the_gpu() {
         (HOPPER, 67, 128, "wgmma on tiles of 128 x 128"),
         (HOPPER, 198, 128, "wgmma on tiles of 64 x 128"),
         (HOPPER, 199, 128, "wgmma on tiles of 128 x 128"),
+        (HOPPER, 300, 128, "wgmma on tiles of 128 x 128"),
         (HOPPER, 500, 8, "wgmma on tiles of 64 x 128"),
         (HOPPER, 500, 136, "wgmma on tiles of 128 x 64"),
         (AMPERE, 108, 128, "mma.sync on tiles of 64 x 64"),

@@ -197,6 +197,12 @@ fn shapes_stop_at_their_limits() {
 }
 
 #[test]
+fn kernels_print_their_names() {
+    let kernels = [ConvKernel::Tuned, ConvKernel::V1, ConvKernel::V2, tile(3)];
+    assert_eq!(kernels.map(|kernel| kernel.to_string()), ["tuned", "v1", "v2", "64 x 64 in 3"]);
+}
+
+#[test]
 fn a_long_cast_is_cut_between_filters() {
     const FILTER: usize = 7 * 9;
     const COUNT: usize = FILTER << 25;

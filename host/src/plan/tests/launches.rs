@@ -49,6 +49,13 @@ fn grids_follow_the_runs_and_the_budget() {
 }
 
 #[test]
+fn work_is_cut_so_that_every_warp_under_a_cap_has_some() {
+    let segments =
+        |cap| Budget::new(HOPPER, Some(cap), ON_DEVICE).cut(512, 8 * KIB).unwrap().segments;
+    assert_eq!([16, 32, 128].map(segments), [512, 1024, 4096]);
+}
+
+#[test]
 fn the_portable_kernel_has_four_warps_even_for_long_runs() {
     let budget = Budget::new(AMPERE, None, ON_DEVICE);
     let cut = budget.cut(2048, 32 * KIB).unwrap();
