@@ -103,3 +103,24 @@ pub trait Runs<T: Tables> {
         run.segment(part, tiling.segment_cells.get())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warps_take_tasks_in_turn_until_the_segments_end() {
+        let tiling = Tiling::new(8, 5, false);
+        assert!(tiling.tasks(41, (2, 3)).eq([10, 25, 40]));
+        assert!(tiling.tasks(40, (2, 3)).eq([10, 25]));
+    }
+
+    #[test]
+    fn barriers_and_then_buffers_lie_end_to_end() {
+        let (tiling, warps) = (Tiling::new(8, 5, true), MAX_THREADS / WARP_LANES);
+        assert!((0..warps).map(Tiling::barrier_offset).eq((0..256).step_by(8)));
+        // Five segments of nine cells are 720 bytes, which take six lines.
+        assert_eq!([0, 1].map(|warp| tiling.buffer_offset(warp)), [256, 1024]);
+        assert_eq!(tiling.shared_bytes(warps), 256 + 32 * 768);
+    }
+}
