@@ -9,7 +9,7 @@ use crate::plan::launch::Budget;
 use crate::plan::nest::{Base, Nest};
 use crate::plan::transfer::{Request, Work, plan};
 use crate::plan::{dma, nest_kernel};
-use crate::{Axis, Layout, Result, Shape};
+use crate::{Axis, Layout, Result, Shape, Side};
 
 /// A block of one layer has 64 bytes.
 const SHAPE: Shape =
@@ -56,6 +56,12 @@ fn pools_whose_parts_alternate_share_no_memory() {
 fn arrays_give_their_extents_by_the_names_of_their_axes() {
     let layout = Layout::of_arrays("layer | token block dim", &[3], &[4, 8, 16], &[16, 64, 1], 1);
     assert_eq!(layout.unwrap().shape(), SHAPE);
+}
+
+#[test]
+fn the_first_of_several_oversized_ids_is_named_in_full() {
+    let ids = IdList::listed(&[0, 1i64 << 40, 1 << 41]);
+    assert_refused(ids.checked(Unit::Block, Side::Source, 8), "is 1099511627776");
 }
 
 #[test]
