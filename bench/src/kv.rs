@@ -6,10 +6,11 @@ use std::num::NonZeroUsize;
 use anyhow::Result;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use kvferry::Route;
 use kvferry::validate::{Timing, race};
-use kvferry::{Route, Shape};
 
 use crate::machine::{Machine, skip_if_too_large};
+use crate::model::{Model, Pool};
 use crate::table::say;
 use crate::workload::{Arrangement, Direction, Workload, label};
 
@@ -83,9 +84,28 @@ enum Pattern {
     Scattered,
 }
 
+/// A token's bytes, as equal chunks: one for each layer's K and V, if those are of one size.
+#[derive(Clone, Copy)]
+struct Chunks {
+    count: usize,
+    bytes: usize,
+}
+
+impl Chunks {
+    /// A row has one copy size. So unequal layers keep their total, in about as many chunks.
+    fn of(model: &Model) -> Self {
+        let total: usize = model.pools.iter().map(Pool::token_bytes).sum();
+        let real: usize = model.pools.iter().map(|pool| pool.shape.layers * pool.shape.kv).sum();
+        let elements = total / model.pools[0].shape.element_bytes;
+        let counts = (1..2 * real).filter(|&count| elements.is_multiple_of(count));
+        let count = counts.min_by_key(|count| count.abs_diff(real)).unwrap_or(1);
+        Self { count, bytes: total / count }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Case {
-    model: Shape,
+    chunks: Chunks,
     tokens: u128,
     blocks: u128,
     direction: Direction,
@@ -94,11 +114,11 @@ struct Case {
 
 impl Case {
     fn chunk_bytes(self) -> u128 {
-        self.tokens * (self.model.heads * self.model.dim * self.model.element_bytes) as u128
+        self.tokens * self.chunks.bytes as u128
     }
 
     fn arrangement(self) -> Arrangement {
-        let chunks = (self.model.layers * self.model.kv) as u128;
+        let chunks = self.chunks.count as u128;
         let (pieces, piece_bytes) = match self.pattern {
             Pattern::FcToFc => (self.blocks, self.chunk_bytes() * chunks),
             Pattern::LwToFc | Pattern::Scattered => (self.blocks * chunks, self.chunk_bytes()),
@@ -132,13 +152,13 @@ impl Case {
 }
 
 impl Arguments {
-    fn cases(&self, model: Shape) -> Vec<Case> {
+    fn cases(&self, chunks: Chunks) -> Vec<Case> {
         let mut cases = Vec::new();
         for tokens in self.tokens_per_block.iter().map(|tokens| tokens.get() as u128) {
             for blocks in self.num_blocks.iter().map(|blocks| blocks.get() as u128) {
                 for &direction in &self.direction {
                     cases.extend(self.pattern.iter().map(|&pattern| Case {
-                        model,
+                        chunks,
                         tokens,
                         blocks,
                         direction,
@@ -176,9 +196,17 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     let model = arguments.model.resolve()?;
     arguments.check_against(machine)?;
     writeln!(io::stderr(), "{}\nModel: {}", machine.describe(), model.description)?;
+    let chunks = Chunks::of(&model);
+    if model.pools.len() > 1 {
+        let Chunks { count, bytes } = chunks;
+        writeln!(
+            io::stderr(),
+            "The layers differ, so a token is moved as {count} equal chunks of {bytes} bytes."
+        )?;
+    }
     say(HEADER)?;
 
-    let cases = arguments.cases(model.shape);
+    let cases = arguments.cases(chunks);
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed} {msg:32}")?;
     let bar = ProgressBar::new(cases.len() as u64)
         .with_style(style)

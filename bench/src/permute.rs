@@ -77,17 +77,26 @@ pub struct Arguments {
 
 pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     let model = arguments.model.resolve()?;
-    let shape = Shape {
+    let resized = |pool: Shape| Shape {
         blocks: arguments.num_blocks.get(),
-        layers: arguments.layers.map_or(model.shape.layers, NonZeroUsize::get),
-        kv: model.shape.kv,
+        layers: arguments.layers.map_or(pool.layers, NonZeroUsize::get),
+        kv: pool.kv,
         tokens: arguments.tokens_per_block.get(),
-        heads: arguments.heads.map_or(model.shape.heads, NonZeroUsize::get),
-        dim: arguments.head_dim.map_or(model.shape.dim, NonZeroUsize::get),
-        element_bytes: arguments.element_bytes.unwrap_or(model.shape.element_bytes),
+        heads: arguments.heads.map_or(pool.heads, NonZeroUsize::get),
+        dim: arguments.head_dim.map_or(pool.dim, NonZeroUsize::get),
+        element_bytes: arguments.element_bytes.unwrap_or(pool.element_bytes),
     };
+    let mut pools = Vec::from_iter(model.pools.iter().map(|pool| (resized(pool.shape), pool)));
+    let is_model =
+        pools.iter().all(|&(shape, pool)| Shape { blocks: 1, tokens: 1, ..shape } == pool.shape);
+    if !is_model {
+        // The flags describe one shape, and the largest pool gives the rest of it.
+        pools.truncate(1);
+    }
     machine.require_directions(&arguments.direction)?;
-    Nhd.layout(shape)?;
+    for &(shape, _) in &pools {
+        Nhd.layout(shape)?;
+    }
     let load = |path: &PathBuf| {
         // SAFETY: the user names a library with this ABI.
         let load = |name| unsafe { symbol::<ReferencePermute>(path, name) };
@@ -98,14 +107,29 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     };
     let reference = arguments.reference.as_ref().map(load).transpose()?;
     say(machine.describe())?;
-    match (Shape { blocks: 1, tokens: 1, ..shape }) == model.shape {
+    match is_model {
         true => say(format_args!("Model: {}", model.description)),
-        false => say(format_args!("{shape:?}")),
+        false => say(format_args!("{:?}", pools[0].0)),
     }?;
     say(
         "Speeds are shares of the ceiling, one contiguous copy. `pools` includes sending the pointer",
     )?;
     say("tables; `tables` and the reference find them on the device.")?;
+    for &(shape, pool) in &pools {
+        if pools.len() > 1 {
+            say(format_args!("\nThe pool of {}:", pool.description))?;
+        }
+        measure(machine, arguments, shape, reference)?;
+    }
+    Ok(())
+}
+
+fn measure(
+    machine: &Machine,
+    arguments: &Arguments,
+    shape: Shape,
+    reference: Option<[ReferencePermute; 2]>,
+) -> Result<()> {
     let table = Table::new(&[
         ("permute", -28),
         ("route", -11),

@@ -38,6 +38,31 @@ fn a_model_sets_the_sizes() {
 }
 
 #[test]
+fn layers_that_differ_are_all_moved() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = r#"{"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 64,
+        "per_layer_config": {"1": {"head_dim": 256, "num_key_value_heads": 1}}, "dtype": "float16"}"#;
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    let run = |command: &str| {
+        finish(without_gpu(&format!("{command} --model {}", folder.path().display())), 0)
+    };
+
+    let (stdout, stderr) = run(&format!("kv {ONE_CASE}"));
+    assert!(stdout.contains("auto,32768,8192,8192,4,"), "{stdout}");
+    assert!(stderr.contains("moved as 4 equal chunks of 512 bytes"), "{stderr}");
+
+    let permute = "permute --direction h2h --num-blocks 1 --iters 1";
+    let (stdout, _) = run(permute);
+    for pool in ["2 layers, each with K and V of 2 x 64", "1 layer with K and V of 1 x 256"] {
+        assert!(stdout.contains(&format!("The pool of {pool}")), "{stdout}");
+    }
+    assert!(!run(&format!("{permute} --layers 5")).0.contains("The pool of"));
+
+    let (stdout, _) = run("report --json --tokens 64 --mebibytes 1 --iters 1");
+    assert!(stdout.contains("Permute on the CPU: 128 KiB"), "{stdout}");
+}
+
+#[test]
 fn bad_models_and_files_are_refused_in_one_line() {
     let folder = tempfile::tempdir().unwrap();
     let [huge, empty] =

@@ -1,106 +1,97 @@
 //! Reads a Hugging Face config.json.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use serde_json::Value;
 
-use super::{Architecture, KvDtype, Record};
+use super::attention::Attention;
+use super::cache::Cache;
+use super::fields::{Field, Fields};
+use super::kinds::{self, Kind};
+use super::{KvDtype, defaults, indexer, vetting};
 
-/// Keeps every product of fields within 64 bits.
-const MAX_FIELD: u64 = 1 << 17;
 /// Where multimodal models keep the language model's fields.
-const NESTED: [&str; 3] = ["text_config", "llm_config", "language_config"];
+const NESTED: [&str; 4] =
+    ["text_config", "llm_config", "language_config", "thinker_config.text_config"];
 
-struct Fields<'a> {
-    values: &'a Value,
-    prefix: String,
-}
-
-impl<'a> Fields<'a> {
-    /// The first of `names` that is there. Null counts as absent.
-    fn find(&self, names: &[&str]) -> Option<(String, &'a Value)> {
-        let found = names.iter().find(|&&name| !self.values[name].is_null())?;
-        Some((format!("{}{found}", self.prefix), &self.values[*found]))
-    }
-
-    fn optional(&self, names: &[&str]) -> Result<Option<usize>> {
-        let Some((name, value)) = self.find(names) else { return Ok(None) };
-        match value
-            .as_f64()
-            .filter(|number| number.fract() == 0.0 && (1.0..=MAX_FIELD as f64).contains(number))
-        {
-            Some(number) => Ok(Some(number as usize)),
-            None => bail!(
-                "`{name}` is {value:.40}, but must be a whole number from 1 to {MAX_FIELD}",
-                value = value.to_string()
-            ),
-        }
-    }
-
-    fn required(&self, names: &[&str]) -> Result<usize> {
-        self.optional(names)?.with_context(|| format!("`{}{}` is missing", self.prefix, names[0]))
-    }
-
-    fn record(&self) -> Result<Record> {
-        // These models also have the usual fields, which do not describe their cache.
-        if let Some(rank) = self.optional(&["kv_lora_rank"])? {
-            return Ok(Record::Latent(rank + self.required(&["qk_rope_head_dim"])?));
-        }
-        let query_heads = || self.required(&["num_attention_heads", "n_head"]);
-        let is_multi_query =
-            self.values["multi_query"] == true && self.values["new_decoder_architecture"] != true;
-        let heads = match self.optional(&[
-            "num_key_value_heads",
-            "num_kv_heads",
-            "multi_query_group_num",
-        ])? {
-            _ if is_multi_query => 1,
-            Some(heads) => heads,
-            None => query_heads()?,
-        };
-        let dim = match self.optional(&["head_dim", "kv_channels"])? {
-            Some(dim) => dim,
-            None => {
-                let (hidden, query_heads) =
-                    (self.required(&["hidden_size", "n_embd"])?, query_heads()?);
-                ensure!(
-                    hidden.is_multiple_of(query_heads),
-                    "`{}head_dim` is missing, and {query_heads} heads do not divide a hidden size of {hidden}",
-                    self.prefix
-                );
-                hidden / query_heads
-            }
-        };
-        Ok(Record::Heads { heads, dim })
-    }
-}
-
-pub fn parse(text: &str, chosen: Option<KvDtype>) -> Result<Architecture> {
-    let values: Value =
-        serde_json::from_str(&without_infinities(text)).context("it is not JSON")?;
-    ensure!(values.is_object(), "it must be a JSON object");
-    let top = Fields { values: &values, prefix: String::new() };
-    let nested = top.find(&NESTED).map(|(name, values)| Fields { values, prefix: name + "." });
-    let fields = nested.as_ref().unwrap_or(&top);
-    let (layers, record) =
-        (fields.required(&["num_hidden_layers", "n_layer", "num_layers"])?, fields.record()?);
-    let dtype = match (
-        chosen,
-        [fields, &top].iter().find_map(|fields| fields.find(&["dtype", "torch_dtype"])),
-    ) {
-        (Some(dtype), _) => dtype,
-        (None, None) => bail!("`dtype` and `torch_dtype` are missing; pass --kv-dtype"),
-        (None, Some((name, value))) => {
-            KvDtype::from_str(value.as_str().unwrap_or_default().trim_start_matches("torch."), true)
-                .map_err(|_| {
-                    anyhow!(
-                        "`{name}` is {:.40}, which is no cache's type; pass --kv-dtype",
-                        value.to_string()
-                    )
-                })?
-        }
+pub fn parse(text: &str, chosen: Option<KvDtype>) -> Result<Cache> {
+    let value: Value = serde_json::from_str(&without_infinities(text)).context("it is not JSON")?;
+    ensure!(value.is_object(), "it must be a JSON object");
+    let top = Field { name: String::new(), value: &value };
+    let top_type = model_type(&top)?.unwrap_or_default();
+    let top_defaults = defaults::of(top_type);
+    let outer = Fields::new(top.clone(), top_type, top_defaults.as_ref());
+    vetting::features(&outer)?;
+    let Some(nested) = NESTED.iter().find_map(|name| top.member(name)) else {
+        return cache(&outer, true, || dtype(chosen, &[&top]));
     };
-    Ok(Architecture { layers, record, dtype })
+
+    let nested = nested.object()?;
+    let (named, implied) = (model_type(&nested)?, format!("{top_type}_text"));
+    let defaults = defaults::of(named.unwrap_or(&implied));
+    let fields = Fields::new(nested.clone(), named.unwrap_or(&implied), defaults.as_ref());
+    vetting::features(&fields)?;
+    // Otherwise the outer type picks the text model's class, and with it the defaults.
+    let may_derive = named.is_some() || defaults.is_some() || top_type.is_empty();
+    cache(&fields, may_derive, || dtype(chosen, &[&nested, &top]))
+}
+
+fn model_type<'a>(config: &Field<'a>) -> Result<Option<&'a str>> {
+    let Some(field) = config.member("model_type") else { return Ok(None) };
+    let name = field.value.as_str().ok_or_else(|| field.refuse("but must be a string"))?;
+    Ok(Some(name).filter(|name| !name.is_empty()))
+}
+
+fn cache(fields: &Fields, may_derive: bool, dtype: impl Fn() -> Result<KvDtype>) -> Result<Cache> {
+    let kinds = kinds::read(fields)?;
+    let count = kinds.layers.len();
+    let attention = Attention::new(fields, count, may_derive)?;
+    let sharing = kinds::sharing(fields, count)?;
+    let mut records = BTreeMap::new();
+    let (mut without, mut shared, mut sliding) = (0, 0, 0);
+    for (layer, (&kind, is_shared)) in kinds.layers.iter().zip(sharing).enumerate() {
+        match if kind == Kind::NoKv { None } else { attention.record(layer, kind)? } {
+            None => without += 1,
+            Some(_) if is_shared => shared += 1,
+            Some(record) => {
+                *records.entry(record).or_default() += 1;
+                sliding += usize::from(kind == Kind::Sliding);
+            }
+        }
+    }
+    if records.is_empty() {
+        let source = kinds.source.unwrap_or_else(|| fields.path("block_configs"));
+        bail!("`{source}` gives no layer a KV cache of its own");
+    }
+    for record in indexer::records(fields, &kinds.layers)? {
+        *records.entry(record).or_default() += 1;
+    }
+    vetting::unread(fields, kinds.source.is_some())?;
+
+    let tallies = [
+        (without, "no KV"),
+        (shared, "another layer's KV"),
+        (sliding, "a window, but every token is counted"),
+    ];
+    let note = |(layers, what)| {
+        let verb = if layers == 1 { "has" } else { "have" };
+        (layers > 0).then(|| format!("{layers} of {count} layers {verb} {what}"))
+    };
+    let notes = tallies.into_iter().filter_map(note).chain(fields.assumptions()).collect();
+    Ok(Cache { records, dtype: dtype()?, notes })
+}
+
+fn dtype(chosen: Option<KvDtype>, configs: &[&Field]) -> Result<KvDtype> {
+    let saved = |config: &&Field<'_>| {
+        let field = config.member("dtype").or_else(|| config.member("torch_dtype"))?;
+        let name = field.value.as_str().unwrap_or_default().trim_start_matches("torch.");
+        let refuse = |_| field.refuse("which is no cache's type; pass --kv-dtype");
+        Some(KvDtype::from_str(name, true).map_err(refuse))
+    };
+    let dtype = chosen.map(Ok).or_else(|| configs.iter().find_map(saved));
+    dtype.context("`dtype` and `torch_dtype` are missing; pass --kv-dtype")?
 }
 
 /// Python writes these, though JSON has no such numbers. No field that is read can hold one.
@@ -108,77 +99,4 @@ fn without_infinities(text: &str) -> String {
     ["-Infinity", "Infinity", "NaN"]
         .iter()
         .fold(text.into(), |text, word| text.replace(&format!(" {word}"), " null"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const BASE: &str = r#""num_hidden_layers": 4, "num_attention_heads": 16, "hidden_size": 1024"#;
-
-    fn parsed(fields: &str) -> Result<Architecture> {
-        parse(&format!("{{{}}}", fields.replace("BASE", BASE)), None)
-    }
-
-    #[test]
-    fn configs_as_they_are_saved() {
-        let heads = |heads, dim| Record::Heads { heads, dim };
-        for (fields, record, dtype) in [
-            (r#"BASE, "torch_dtype": "float16""#, heads(16, 64), KvDtype::F16),
-            (
-                r#"BASE, "head_dim": null, "num_key_value_heads": null, "dtype": "bfloat16""#,
-                heads(16, 64),
-                KvDtype::Bf16,
-            ),
-            (
-                r#"BASE, "head_dim": 128, "num_key_value_heads": 2, "dtype": null, "torch_dtype": "float32""#,
-                heads(2, 128),
-                KvDtype::F32,
-            ),
-            (
-                r#""hidden_size": 9, "dtype": "bfloat16", "text_config": {BASE, "limit": [0.0, Infinity]}"#,
-                heads(16, 64),
-                KvDtype::Bf16,
-            ),
-            (
-                r#""dtype": "float32", "text_config": {BASE, "dtype": "float16"}"#,
-                heads(16, 64),
-                KvDtype::F16,
-            ),
-            (
-                r#"BASE, "head_dim": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "dtype": "bfloat16""#,
-                Record::Latent(576),
-                KvDtype::Bf16,
-            ),
-            (
-                r#""n_layer": 4, "n_head": 12, "n_embd": 768, "multi_query": true, "dtype": "float16""#,
-                heads(1, 64),
-                KvDtype::F16,
-            ),
-        ] {
-            assert_eq!(
-                parsed(fields).unwrap(),
-                Architecture { layers: 4, record, dtype },
-                "{fields}"
-            );
-        }
-    }
-
-    #[test]
-    fn what_is_missing_or_wrong_is_named() {
-        for (fields, complaint) in [
-            (r#""text_config": {}"#, "`text_config.num_hidden_layers` is missing"),
-            (r#""num_hidden_layers": 4, "num_attention_heads": 16"#, "`hidden_size` is missing"),
-            (r#"BASE, "kv_lora_rank": 512"#, "`qk_rope_head_dim` is missing"),
-            (r#"BASE, "head_dim": "128""#, r#"`head_dim` is "128", but must be a whole number"#),
-            (r#"BASE, "num_key_value_heads": 0"#, "`num_key_value_heads` is 0"),
-            (r#""n_layer": 4, "n_head": 7, "n_embd": 100"#, "7 heads do not divide"),
-            ("BASE", "`torch_dtype` are missing; pass --kv-dtype"),
-            (r#"BASE, "dtype": "int4""#, r#"`dtype` is "int4""#),
-            ("BASE,", "it is not JSON"),
-        ] {
-            let message = parsed(fields).unwrap_err().to_string();
-            assert!(message.contains(complaint), "{message}");
-        }
-    }
 }

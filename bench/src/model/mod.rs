@@ -1,15 +1,24 @@
 //! `--model`, `--tp` and `--kv-dtype`: the shape of one rank's KV cache.
 
+mod attention;
+mod cache;
 mod config;
+mod defaults;
+mod fields;
+mod indexer;
+mod kinds;
+#[cfg(test)]
+mod tests;
+mod vetting;
 
 use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use kvferry::Shape;
 
-use crate::workload::label;
+pub use cache::Pool;
+use cache::{Cache, Record};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum KvDtype {
@@ -23,30 +32,18 @@ pub enum KvDtype {
     F32,
 }
 
-/// What a layer keeps for each token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Record {
-    /// A key and a value for each head.
-    Heads { heads: usize, dim: usize },
-    /// MLA's elements, which every rank holds whole.
-    Latent(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Architecture {
-    layers: usize,
-    record: Record,
-    dtype: KvDtype,
+const fn heads(heads: usize, dim: usize) -> Record {
+    Record::Heads { heads, key: dim, value: dim }
 }
 
 const PRESETS: [(&str, usize, Record); 7] = [
-    ("llama-3.1-8b", 32, Record::Heads { heads: 8, dim: 128 }),
-    ("llama-3.1-70b", 80, Record::Heads { heads: 8, dim: 128 }),
+    ("llama-3.1-8b", 32, heads(8, 128)),
+    ("llama-3.1-70b", 80, heads(8, 128)),
     ("deepseek-v3", 61, Record::Latent(512 + 64)),
-    ("qwen2.5-7b", 28, Record::Heads { heads: 4, dim: 128 }),
-    ("qwen2.5-72b", 80, Record::Heads { heads: 8, dim: 128 }),
-    ("qwen3-8b", 36, Record::Heads { heads: 8, dim: 128 }),
-    ("qwen3-32b", 64, Record::Heads { heads: 8, dim: 128 }),
+    ("qwen2.5-7b", 28, heads(4, 128)),
+    ("qwen2.5-72b", 80, heads(8, 128)),
+    ("qwen3-8b", 36, heads(8, 128)),
+    ("qwen3-32b", 64, heads(8, 128)),
 ];
 
 fn preset_names() -> String {
@@ -67,19 +64,19 @@ pub struct Arguments {
 }
 
 pub struct Model {
-    /// One block of one token.
-    pub shape: Shape,
+    /// One for each shape of layer, the largest first. There is at least one.
+    pub pools: Vec<Pool>,
     pub description: String,
 }
 
 impl Arguments {
-    fn architecture(&self) -> Result<Architecture> {
+    fn cache(&self) -> Result<Cache> {
         if let Some(&(_, layers, record)) =
             PRESETS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&self.model))
         {
-            return Ok(Architecture {
-                layers,
-                record,
+            return Ok(Cache {
+                records: [(record, layers)].into(),
+                notes: Vec::new(),
                 dtype: self.kv_dtype.unwrap_or(KvDtype::Bf16),
             });
         }
@@ -96,28 +93,19 @@ impl Arguments {
     }
 
     pub fn resolve(&self) -> Result<Model> {
-        let Architecture { layers, record, dtype } = self.architecture()?;
-        let (kv, heads, dim) = match record {
-            Record::Heads { heads, dim } => {
-                (2, kvferry::heads_of_rank(heads, self.tp.get(), 0)?.len(), dim)
-            }
-            Record::Latent(elements) => (1, 1, elements),
-        };
-        let element_bytes = [2, 2, 1, 4][dtype as usize];
-        let contents = if kv == 2 {
-            format!("K and V of {heads} x {dim}")
-        } else {
-            format!("an MLA record of {dim}")
-        };
-        let bytes = layers * kv * heads * dim * element_bytes;
-        Ok(Model {
-            shape: Shape { blocks: 1, layers, kv, tokens: 1, heads, dim, element_bytes },
-            description: format!(
-                "{} at TP {}: {layers} layers, each with {contents} in {}; {bytes} bytes for a token",
-                self.model,
-                self.tp,
-                label(dtype)
-            ),
-        })
+        let cache = self.cache()?;
+        let pools = cache.pools(self.tp.get())?;
+        let contents = Vec::from_iter(pools.iter().map(|pool| pool.description.as_str()));
+        let bytes: usize = pools.iter().map(Pool::token_bytes).sum();
+        let mut description = format!(
+            "{} at TP {}: {}; {bytes} bytes for a token",
+            self.model,
+            self.tp,
+            contents.join("; ")
+        );
+        if !cache.notes.is_empty() {
+            description += &format!(" ({})", cache.notes.join("; "));
+        }
+        Ok(Model { pools, description })
     }
 }

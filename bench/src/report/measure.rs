@@ -77,43 +77,56 @@ impl Survey<'_> {
         Ok(self.harness.measure(&trial, &[route.to_string()], plan)?.remove(0))
     }
 
-    pub fn model(&self, model: &Model) -> Result<Section> {
-        let (blocks, mut notes) = (self.tokens / BLOCK_TOKENS, Vec::new());
-        let mut chart =
-            Chart::new("Share of one contiguous copy's speed", "direction", "share of the ceiling");
-        let shape = Shape { blocks, tokens: BLOCK_TOKENS, ..model.shape };
+    /// Moves one pool's blocks between scattered vLLM blocks and universal ones.
+    fn request(&self, direction: Direction, shape: Shape) -> Result<Measurement> {
+        let blocks = shape.blocks;
         let paged = (
             Layout::new(Shape { blocks: 2 * blocks, ..shape }, order::VLLM_LBNHC)?,
             scattered(blocks, 1),
         );
         let universal = (Layout::new(shape, order::UNIVERSAL)?, Vec::from_iter(0..blocks));
+        let [src, dst] =
+            if direction == Direction::H2d { [universal, paged] } else { [paged, universal] };
+        let pools = self.pools(direction, [src.0, dst.0])?;
+        self.transfer(&pools, [&src.1, &dst.1], Route::Auto)
+    }
+
+    pub fn model(&self, model: &Model) -> Result<Section> {
+        let (blocks, mut notes) = (self.tokens / BLOCK_TOKENS, Vec::new());
+        let mut chart =
+            Chart::new("Share of one contiguous copy's speed", "direction", "share of the ceiling");
+        if model.pools.len() > 1 {
+            notes.push(
+                "The layers differ, so each shape has a pool, and the times are summed.".into(),
+            );
+        }
         for &direction in self.directions() {
-            let [src, dst] = if direction == Direction::H2d {
-                [&universal, &paged]
-            } else {
-                [&paged, &universal]
-            };
-            let row = self
-                .pools(direction, [src.0.clone(), dst.0.clone()])
-                .and_then(|pools| self.transfer(&pools, [&src.1, &dst.1], Route::Auto));
+            let shapes =
+                model.pools.iter().map(|pool| Shape { blocks, tokens: BLOCK_TOKENS, ..pool.shape });
+            let rows: Result<Vec<_>> = shapes.map(|shape| self.request(direction, shape)).collect();
             let name = [
                 "Load from the host",
                 "Offload to the host",
                 "Permute on the GPU",
                 "Permute on the CPU",
             ][direction as usize];
-            let Some(row) = skip_if_too_large(name, row)? else {
+            let Some(rows) = skip_if_too_large(name, rows)? else {
                 notes.push(format!("{name}: not measured, for lack of memory."));
                 continue;
             };
-            let milliseconds = row.timing.median.as_secs_f64() * 1e3;
+            let bytes: u64 = rows.iter().map(|row| row.bytes).sum();
+            let seconds: f64 = rows.iter().map(|row| row.timing.median.as_secs_f64()).sum();
+            let ceiling: f64 = rows.iter().map(|row| row.ceiling.median.as_secs_f64()).sum();
+            let mut routes = Vec::from_iter(rows.iter().map(|row| row.route.to_string()));
+            routes.dedup();
             notes.push(format!(
-                "{name}: {} in {milliseconds:.2} ms, {:.1} GB/s, by the {} route.",
-                size(row.bytes),
-                rate(&row),
-                row.route
+                "{name}: {} in {:.2} ms, {:.1} GB/s, by the {} route.",
+                size(bytes),
+                seconds * 1e3,
+                bytes as f64 / seconds / 1e9,
+                routes.join(" route, then the ")
             ));
-            chart.add("kvferry", X::Case(name.into()), row.share_of_ceiling());
+            chart.add("kvferry", X::Case(name.into()), ceiling / seconds);
         }
         let title =
             format!("{} tokens, between scattered vLLM blocks and universal ones", self.tokens);
