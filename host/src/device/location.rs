@@ -83,9 +83,13 @@ impl Probes {
         if addresses.len() > MAX_PROBES {
             addresses.drain(MAX_PROBES / 2..addresses.len() - MAX_PROBES / 2);
         }
-        let probe = |address| Ok((address, registration_end(context, address)?));
-        let mut probes = addresses.into_iter().map(probe).collect::<Result<Vec<_>>>()?;
-        probes.dedup_by(|next, kept| next.1.is_some() && next.1 == kept.1);
+        let mut probes = Vec::<(u64, Option<u64>)>::new();
+        for address in addresses {
+            // One stands for a whole registration.
+            if probes.last().and_then(|&(_, end)| end).is_none_or(|end| address >= end) {
+                probes.push((address, registration_end(context, address)?));
+            }
+        }
         Ok(Self(probes))
     }
 

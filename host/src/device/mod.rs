@@ -114,6 +114,18 @@ impl Device {
         })
     }
 
+    /// Loads the kernels that move blocks and tokens, which the first plan to need each would do.
+    ///
+    /// Loading a kernel waits for every stream of the GPU, so an engine calls this as it starts.
+    pub fn load_kernels(&self) -> Result<()> {
+        use kvferry_kernels::movement::{GATHER, PAIRS, STRIDED, STRIDED_BY_LINES};
+        // Tables are uploaded as a pair.
+        let entries = [STRIDED.inline, STRIDED.indirect, STRIDED_BY_LINES, GATHER, PAIRS.inline];
+        self.gpu.map_or(Ok(()), |gpu| {
+            entries.into_iter().try_for_each(|entry| gpu.function(entry).map(drop))
+        })
+    }
+
     /// A new stream, which does not synchronise with the legacy one.
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(self.gpu()?.context())

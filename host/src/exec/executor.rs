@@ -1,5 +1,6 @@
 //! What every route offers to a plan.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::driver::then_wait;
@@ -12,12 +13,19 @@ pub struct Queue<'a> {
     pub is_capturing: bool,
     /// One for each layer, or none.
     pub layer_events: &'a [Event],
+    /// Set to leave out all other layers.
+    pub only_layer: Option<usize>,
 }
 
 impl<'a> Queue<'a> {
     /// For a stream that is not under capture.
     pub fn eager(stream: &'a Stream) -> Self {
-        Self { stream, is_capturing: false, layer_events: &[] }
+        Self { stream, is_capturing: false, layer_events: &[], only_layer: None }
+    }
+
+    /// Those to move, of work that has `count`.
+    pub fn layers(&self, count: usize) -> Range<usize> {
+        layers(self.only_layer, count)
     }
 
     /// Says that `layer` is complete once what is now on `stream` is.
@@ -42,6 +50,10 @@ impl<'a> Queue<'a> {
     }
 }
 
+fn layers(only: Option<usize>, count: usize) -> Range<usize> {
+    only.map_or(0..count, |layer| layer..layer + 1)
+}
+
 /// A route, bound to some work. A captured graph keeps it alive.
 pub trait Executor: Send + Sync {
     /// Queues the work, and says how.
@@ -50,11 +62,11 @@ pub trait Executor: Send + Sync {
     /// The memory that was planned for is valid until the work is done.
     unsafe fn enqueue(self: Arc<Self>, queue: &Queue) -> Result<Route>;
 
-    /// Does the work on this thread, if that needs no GPU.
+    /// Does the work, or one layer of it, on this thread, if that needs no GPU.
     ///
     /// # Safety
     /// The memory that was planned for is valid.
-    unsafe fn run_here(&self) -> Option<Route> {
+    unsafe fn run_here(&self, _only_layer: Option<usize>) -> Option<Route> {
         None
     }
 
@@ -84,8 +96,8 @@ pub struct Steps {
 impl Executor for Steps {
     unsafe fn enqueue(self: Arc<Self>, queue: &Queue) -> Result<Route> {
         let mut first_taken = None;
-        for (layer, steps) in self.layers.iter().enumerate() {
-            for step in steps {
+        for layer in queue.layers(self.layers.len()) {
+            for step in &self.layers[layer] {
                 // SAFETY: the same contract.
                 first_taken.get_or_insert(unsafe { step.clone().enqueue(queue) }?);
             }
@@ -94,8 +106,9 @@ impl Executor for Steps {
         Ok(first_taken.unwrap_or(self.route))
     }
 
-    unsafe fn run_here(&self) -> Option<Route> {
+    unsafe fn run_here(&self, only_layer: Option<usize>) -> Option<Route> {
+        let mut steps = self.layers[layers(only_layer, self.layers.len())].iter().flatten();
         // SAFETY: the same contract. The steps share a route, so all run here or none does.
-        self.layers.iter().flatten().try_fold(self.route, |_, step| unsafe { step.run_here() })
+        steps.try_fold(self.route, |_, step| unsafe { step.run_here(None) })
     }
 }

@@ -29,9 +29,10 @@ impl Kernels {
     /// As for [`Executor::enqueue`].
     pub unsafe fn launch_all(&self, queue: &Queue) -> Result<()> {
         self.tables.with(queue, |tables| {
-            let mut first = 0;
-            for (layer, &end) in self.layer_ends.iter().chain([&self.launches.len()]).enumerate() {
-                for (function, launch) in &self.launches[std::mem::replace(&mut first, end)..end] {
+            for layer in queue.layers(self.layer_ends.len().max(1)) {
+                let first = layer.checked_sub(1).map_or(0, |before| self.layer_ends[before]);
+                let end = self.layer_ends.get(layer).copied().unwrap_or(self.launches.len());
+                for (function, launch) in &self.launches[first..end] {
                     // SAFETY: the planner made the parameters for this entry, from checked memory.
                     unsafe { queue.stream.launch_planned(*function, launch, tables) }?;
                 }

@@ -8,7 +8,7 @@ use super::executor::{Executor, Queue, Steps};
 use super::kernels::Kernels;
 use super::program::Program;
 use crate::device::table_pool::TableHandle;
-use crate::error::check_equal;
+use crate::error::{check_equal, check_range};
 use crate::types::launch::Grid;
 use crate::types::memory_kind::MemoryKinds;
 use crate::{Device, Error, Event, Memory, Result, Route, Stream};
@@ -22,8 +22,8 @@ pub struct Summary {
     pub kinds: [MemoryKinds; 2],
     pub bytes: u64,
     pub runs: u64,
-    /// Set if it goes layer by layer.
-    pub layers: Option<usize>,
+    /// The bytes and the runs of each layer, if it goes layer by layer.
+    pub layers: Option<Arc<[(u64, u64)]>>,
     /// What it computes, if it is no copy.
     pub computation: Option<String>,
 }
@@ -41,6 +41,8 @@ pub struct Plan<'a> {
     /// The pools' tables of addresses, which its kernels read.
     pool_tables: Vec<Arc<TableHandle>>,
     pub(crate) executor: Arc<dyn Executor>,
+    /// Set if it is one layer of the executor's work.
+    only_layer: Option<usize>,
     memory: PhantomData<Memory<'a>>,
 }
 
@@ -52,12 +54,13 @@ impl Plan<'_> {
             launch: None,
             pool_tables: Vec::new(),
             executor,
+            only_layer: None,
             memory: PhantomData,
         }
     }
 
     pub(crate) fn empty(device: &Device, summary: Summary) -> Self {
-        let layers = vec![Vec::new(); summary.layers.unwrap_or(0)];
+        let layers = vec![Vec::new(); summary.layers.as_ref().map_or(0, |layers| layers.len())];
         let steps = Steps { route: summary.route, layers };
         Self::new(device, summary, Arc::new(steps))
     }
@@ -93,7 +96,17 @@ impl Plan<'_> {
 
     /// The layers that it moves one by one, if it was planned [`by_layer`](crate::Transfer::by_layer).
     pub fn layers(&self) -> Option<usize> {
-        self.summary.layers
+        self.summary.layers.as_ref().map(|layers| layers.len())
+    }
+
+    /// The part of a plan made [`by_layer`](crate::Transfer::by_layer) that moves one layer, counted
+    /// from the plan's first. It shares the plan's route and tables, so nothing is planned again.
+    pub fn layer(&self, index: usize) -> Result<Self> {
+        let layers = self.summary.layers.as_ref().ok_or_else(not_by_layer)?;
+        check_range("the layer", index as i128, 0, layers.len() as i128 - 1)?;
+        let (bytes, runs) = layers[index];
+        let summary = Summary { bytes, runs, layers: None, ..self.summary.clone() };
+        Ok(Self { summary, only_layer: Some(index), ..self.clone() })
     }
 
     /// The route that it takes; never [`Route::Auto`].
@@ -135,7 +148,7 @@ impl Plan<'_> {
     pub fn run(&self) -> Result<Route> {
         // SAFETY: the plan borrows its memory, and this returns only when the work is done.
         let route = unsafe {
-            match self.executor.run_here() {
+            match self.executor.run_here(self.only_layer) {
                 Some(route) => route,
                 None => self.device.gpu()?.run_to_end(|stream| self.enqueue(stream))?,
             }
@@ -166,9 +179,7 @@ impl Plan<'_> {
     /// # Safety
     /// As for [`enqueue`](Self::enqueue).
     pub unsafe fn enqueue_layers(&self, stream: &Stream, events: &[Event]) -> Result<Route> {
-        let layers = self
-            .layers()
-            .ok_or_else(|| Error::invalid("the plan", "in one piece", "planned by_layer"))?;
+        let layers = self.layers().ok_or_else(not_by_layer)?;
         check_equal("the number of events", events.len(), layers)?;
         events
             .iter()
@@ -190,7 +201,13 @@ impl Plan<'_> {
             }
             // SAFETY: the same contract.
             let route = unsafe {
-                self.executor.clone().enqueue(&Queue { stream, is_capturing, layer_events })
+                let only_layer = self.only_layer;
+                self.executor.clone().enqueue(&Queue {
+                    stream,
+                    is_capturing,
+                    layer_events,
+                    only_layer,
+                })
             };
             // The pools may be dropped with the work in flight, even with just a part of it.
             let needs_tables = !is_capturing && !self.pool_tables.is_empty();
@@ -204,6 +221,10 @@ impl Plan<'_> {
             Ok(route)
         })
     }
+}
+
+fn not_by_layer() -> Error {
+    Error::invalid("the plan", "in one piece", "planned by_layer")
 }
 
 impl fmt::Display for Plan<'_> {

@@ -144,7 +144,7 @@ impl Pooled {
     fn upload_then(&self, queue: &Queue, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
         if let Some(upload) = &self.upload {
             // SAFETY: both ends are in the block, which is not reused before this has finished.
-            unsafe { upload.launch_all(queue) }?;
+            unsafe { upload.launch_all(&Queue { only_layer: None, ..*queue }) }?;
         }
         launch(self.address())
     }

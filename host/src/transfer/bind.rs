@@ -110,6 +110,8 @@ fn steps<T>(
             .map(|(runs, how)| step(Box::new(runs), how))
             .collect()
     };
-    let layers = (0..summary.layers.unwrap_or(1)).map(of_layer).collect::<Result<_>>()?;
+    let layers = (0..summary.layers.as_ref().map_or(1, |layers| layers.len()))
+        .map(of_layer)
+        .collect::<Result<_>>()?;
     Ok(Arc::new(Steps { route: summary.route, layers }))
 }

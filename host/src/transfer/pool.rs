@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::component::{self, Component};
 use super::placement::Placement;
 use crate::error::{check_equal, check_range};
+use crate::types::memory_kind::MemoryKinds;
 use crate::{Axis, Device, Error, Layout, Memory, Result, Shape};
 
 /// A KV cache: the layout and the memory of its parts, borrowed for `'a`. Cheap to clone.
@@ -137,6 +138,11 @@ impl<'a> Pool<'a> {
     /// The device that does its transfers.
     pub fn device(&self) -> &Device {
         &self.inner.device
+    }
+
+    /// Whether its memory is the GPU's, rather than the host's.
+    pub fn is_on_device(&self) -> bool {
+        self.inner.first_placement.location.kinds.has(MemoryKinds::DEVICE)
     }
 
     /// Its layout or, if it was made of several pools, that of the first.

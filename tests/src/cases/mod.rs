@@ -56,7 +56,8 @@ pub fn all() -> Vec<Case> {
         skipping_and_in_place: a_null_block_is_left_alone, random_moves_in_place, mixed_layers_in_place,
             compaction_larger_than_the_scratch, what_cannot_be_in_place;
         bad_transfers: on_the_host, on_the_gpu;
-        queued_transfers: layer_by_layer, ids_in_flight, follows_its_stream, capture,
+        queued_transfers: layer_by_layer, one_layer_of_a_plan, consecutive_host_slots_are_staged,
+            ids_in_flight, follows_its_stream, capture,
             ids_change_between_replays, two_threads_on_two_streams;
         busy_streams: a_short_load_overtakes_queued_dmas, a_third_stream_does_without_staging_buffers,
             tables_wait_for_no_other_stream, ids_on_the_device_are_staged, an_idle_stream_s_ids_are_fetched;

@@ -76,6 +76,52 @@ pub fn layer_by_layer(device: &Device) {
     }
 }
 
+pub fn one_layer_of_a_plan(device: &Device) {
+    let pageable = [[Place::Pageable, Place::Device], [Place::Device, Place::Pageable]];
+    let others = pageable.map(|places| (places, Route::Staged));
+    for (places, route) in
+        each_link_and_route().chain(others).chain([([Place::Pinned; 2], Route::Cpu)])
+    {
+        let [src, dst] = pools(device, places, Shape { blocks: 256, ..SMALL });
+        // Slots that travel in the launch, and so many that their tables are uploaded.
+        for count in [5, 600] {
+            let ids = [7, 11].map(|step| Vec::from_iter((0..count).map(|at| at * step % 601)));
+            let all = Move { layers: [1..3, 0..2], ..Move::tokens(&src, &dst, &ids[0], &ids[1]) };
+            let plan = all.transfer().by_layer().plan(&via(route).staging_bytes(1 << 14)).unwrap();
+            for layer in [1, 0] {
+                let part = plan.layer(layer).unwrap();
+                assert_eq!((part.bytes() * 2, part.layers()), (plan.bytes(), None));
+                let alone =
+                    Move { layers: [layer + 1..layer + 2, layer..layer + 1], ..all.clone() };
+                alone
+                    .trial()
+                    .verify(|| part.run())
+                    .unwrap_or_else(|error| panic!("{error}: {plan}"));
+                assert_refused(part.layer(0), "planned by_layer");
+            }
+            assert_refused(plan.layer(2), "the layer is 2, but must be from 0 to 1");
+        }
+    }
+}
+
+/// SGLang offloads so, and a kernel would hold SMs for as long as the link is busy.
+pub fn consecutive_host_slots_are_staged(device: &Device) {
+    let shape =
+        Shape { blocks: 4096, layers: 4, kv: 2, tokens: 1, heads: 2, dim: 128, element_bytes: 2 };
+    let src = pool(device, Place::Device, shape, order::SGLANG_PER_LAYER);
+    let dst = pool(device, Place::Pinned, shape, order::SGLANG_PAGE_FIRST);
+    let from = Vec::from_iter((0..4096).map(|slot| slot * 7 % 4096));
+    let table = upload(device, &from);
+    let rotated = Vec::from_iter((0..4096).map(|slot| (slot + 2048) % 4096));
+    for (to, is_staged) in [(&rotated, true), (&from, false)] {
+        let work = Move::tokens(&src, &dst, &from, to);
+        let ids = [Ids::on_device_i64(&table), Ids::from(to)];
+        let plan = work.transfer_with(ids).plan(&Options::new()).unwrap();
+        assert_eq!(plan.route() == Route::Staged, is_staged, "{plan}");
+        work.trial().verify(|| plan.run()).unwrap();
+    }
+}
+
 pub fn ids_in_flight(device: &Device) {
     let stream = device.stream().unwrap();
     // Ids by value, and in leased tables.

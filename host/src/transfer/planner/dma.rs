@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::route::{Dma, LONG_RUN_IN_BATCH};
-use super::strided::{IdTable, Loop, StridedCopy};
+use super::strided::{IdTable, Loop, Stride, StridedCopy};
 
 /// The largest pitch that `cuMemcpy2DAsync` promises to take.
 const MAX_PITCH: i64 = i32::MAX as i64;
@@ -59,6 +59,25 @@ pub fn rising([src, dst]: [&[i32]; 2], side: usize) -> [Arc<Vec<i32>>; 2] {
     let mut pairs: Vec<_> = src.iter().zip(dst).map(|(&src, &dst)| [src, dst]).collect();
     pairs.sort_unstable_by_key(|pair| pair[side]);
     [0, 1].map(|side| Arc::new(pairs.iter().map(|pair| pair[side]).collect()))
+}
+
+/// The runs that are left once those of neighbouring ids have been joined. The other side is packed.
+pub fn joined_runs(copy: &StridedCopy, side: usize) -> u64 {
+    let (Some(level), Some(lookup)) = (copy.loops.first(), &copy.sides[side].ids) else {
+        return copy.runs();
+    };
+    match &lookup.table {
+        IdTable::Listed(ids)
+            if level.strides[side] == Stride { ids: 1, ..Stride::default() }
+                && level.extent == ids.len() as u64 =>
+        {
+            let places = ids.iter().map(|&id| lookup.resolve(id));
+            let ends = places.clone().map(|(base, offset)| (base, offset + copy.run_bytes as i64));
+            let gaps = ends.zip(places.skip(1)).filter(|(end, next)| end != next).count();
+            copy.runs() / level.extent * (gaps as u64 + 1)
+        }
+        _ => copy.runs(),
+    }
 }
 
 /// What the copy engines would have to do, with each copy in its fewest 2D copies.

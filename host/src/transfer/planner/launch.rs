@@ -27,8 +27,8 @@ const DIRECT_LINK_TOTAL_BYTES: u64 = 256 << 10;
 const LINE_VECTORS: u64 = (LINE_BYTES / VECTOR_BYTES) as u64;
 /// Shorter runs would leave most lanes idle if they moved line by line.
 const MIN_RUN_FOR_LINES: u64 = 96;
-/// Host memory is touched sparsely if its runs are shorter than this, and cover little of it.
-const SPARSE_RUN_BYTES: u64 = 4096;
+/// Host memory is touched sparsely if it is in pieces shorter than this, which cover little of it.
+const SPARSE_PIECE_BYTES: u64 = 4096;
 const SPARSE_FRACTION: u64 = 8;
 /// NVLink to the host carries 450 GB/s each way, and PCIe 5 about 55.
 const FAST_LINK_FACTOR: u32 = 8;
@@ -38,6 +38,8 @@ const FAST_LINK_FACTOR: u32 = 8;
 pub struct HostAccess {
     pub side: usize,
     pub run_bytes: u64,
+    /// Of the runs that lie end to end on the host.
+    pub piece_bytes: u64,
     /// Whether every run starts on a line.
     pub is_aligned: bool,
     /// Whether every run is whole, aligned u32s on both sides.
@@ -58,6 +60,7 @@ pub struct Budget {
     is_capped: bool,
     /// The side whose lines the kernel follows.
     line_side: Option<usize>,
+    is_by_layer: bool,
 }
 
 /// Runs of one size, cut up.
@@ -96,6 +99,7 @@ impl Budget {
             max_sms: None,
             is_capped: max_sms.is_some(),
             line_side: None,
+            is_by_layer: false,
         };
         match max_sms {
             Some(sms) => budget.with_sms(sms),
@@ -113,18 +117,24 @@ impl Budget {
         self.with_sms(sms * if self.hardware.has_fast_link { FAST_LINK_FACTOR } else { 1 })
     }
 
+    pub fn by_layer(self, is_by_layer: bool) -> Self {
+        Self { is_by_layer, ..self }
+    }
+
     /// An SM has only so many requests in flight, so small or slow ones need more SMs.
-    pub fn for_access(
-        self,
-        HostAccess { side, run_bytes, is_aligned, is_in_u32s, bytes, span }: HostAccess,
-    ) -> Self {
+    pub fn for_access(self, access: HostAccess) -> Self {
+        let HostAccess { side, run_bytes, is_aligned, is_in_u32s, bytes, .. } = access;
         let line_side =
             (!is_aligned && is_in_u32s && run_bytes >= MIN_RUN_FOR_LINES).then_some(side);
-        let is_sparse = run_bytes < SPARSE_RUN_BYTES && bytes < span / SPARSE_FRACTION;
+        let is_sparse =
+            access.piece_bytes < SPARSE_PIECE_BYTES && bytes < access.span / SPARSE_FRACTION;
+        let is_slow = !is_aligned || run_bytes < MIN_BULK_BYTES;
         let budget = Self { line_side, ..self };
-        match (self.is_capped, is_sparse) {
+        // A model runs beside a load by layer, and its own loads queue behind those of more SMs.
+        let is_beside_model = self.is_by_layer && side == 0 && self.hardware.has_bulk;
+        match (self.is_capped, is_sparse && !is_beside_model) {
             (false, true) => budget.filling_link(32),
-            (false, false) if !is_aligned || run_bytes < MIN_BULK_BYTES => budget.filling_link(16),
+            (false, false) if is_slow => budget.filling_link(16),
             _ => budget,
         }
     }

@@ -27,6 +27,7 @@ pub fn listed(runs: &[Run], mut budget: Budget, host_side: Option<usize>) -> Res
         budget = budget.for_access(HostAccess {
             side,
             run_bytes,
+            piece_bytes: run_bytes,
             is_aligned: starts
                 .fold(0, |bits, start| bits | start)
                 .is_multiple_of(LINE_BYTES.into()),

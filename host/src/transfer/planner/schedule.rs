@@ -1,6 +1,7 @@
 //! Gives checked strided copies a route, and puts them in the form that it takes.
 
 use std::mem::take;
+use std::sync::Arc;
 
 use super::blocks::Work;
 use super::launch::Budget;
@@ -53,16 +54,21 @@ pub fn schedule(
     let whole_blocks = work.whole_blocks.take().filter(|staged| fits(staged.step_bytes));
     traffic.staged = staged_side.map(|side| match &whole_blocks {
         Some(staged) => dma::count([&staged.dma].into_iter()),
-        None => dma::count(
-            Vec::from_iter(work.copies.iter().map(|copy| StagedCopy::dma_of(copy, side))).iter(),
-        ),
+        None => {
+            let dmas =
+                Vec::from_iter(work.copies.iter().map(|copy| StagedCopy::dma_of(copy, side)));
+            let count = dma::count(dmas.iter());
+            // With both lists on the host, consecutive slots have already become blocks.
+            let joined = || dmas.iter().map(|dma| dma::joined_runs(dma, side)).sum();
+            route::Dma { runs: if has_device_tables { joined() } else { count.runs }, ..count }
+        }
     });
 
     let choice = match has_device_tables {
         true => route::choose_for_device_tables(options, &traffic, hardware)?,
         false => route::choose(options, &traffic, hardware)?,
     };
-    let summary = Summary { layers: work.layers, ..traffic.summary(choice) };
+    let summary = Summary { layers: layer_sizes(work), ..traffic.summary(choice) };
     let schedule = match (choice.route, hardware, staged_side) {
         _ if work.copies.is_empty() => Schedule::Walked(Vec::new()),
         (Route::Kernel, Some(hardware), _) => {
@@ -87,6 +93,16 @@ pub fn schedule(
         }
     };
     Ok((summary, schedule))
+}
+
+fn layer_sizes(work: &Work) -> Option<Arc<[(u64, u64)]>> {
+    let size = |layer| {
+        work.copies.iter().fold((0, 0), |(bytes, runs), copy| {
+            let own = copy.runs_of_layer(layer);
+            (bytes + (own.end - own.start) * copy.run_bytes, runs + own.end - own.start)
+        })
+    };
+    work.layers.map(|layers| (0..layers).map(size).collect())
 }
 
 /// Whether the host can list the addresses on `side`, with no pair to skip.
@@ -131,7 +147,7 @@ fn schedule_in_place(
         true => route::choose_for_device_tables(options, &traffic, hardware)?,
         false => route::choose_in_place(options, &traffic, hardware)?,
     };
-    let summary = Summary { layers: work.layers, ..traffic.summary(choice) };
+    let summary = Summary { layers: layer_sizes(&work), ..traffic.summary(choice) };
     match hardware.filter(|_| choice.route == Route::Kernel) {
         Some(hardware) => {
             let budget = Budget::new(hardware, options.max_sms, kinds);

@@ -13,7 +13,7 @@ use kvferry_kernels::movement::{
 
 use super::blocks::Work;
 use super::launch::{Budget, HostAccess};
-use super::strided::{IdTable, StridedCopy};
+use super::strided::{IdTable, Stride, StridedCopy};
 use super::transpose::{self, Tiles};
 use crate::Result;
 use crate::error::check_range;
@@ -197,9 +197,16 @@ pub fn empty_program(work: &Work, budget: Budget) -> Program {
 /// `budget`, for launches of `launch_runs` runs of `copy` whose `side` is on the host.
 pub fn across_link(budget: Budget, copy: &StridedCopy, side: usize, launch_runs: u64) -> Budget {
     let span = &copy.sides[side].span;
+    let mut piece_bytes = copy.run_bytes;
+    for level in &copy.loops {
+        if level.strides[side] == Stride::of_bytes(piece_bytes as i64) {
+            piece_bytes *= level.extent;
+        }
+    }
     budget.for_access(HostAccess {
         side,
         run_bytes: copy.run_bytes,
+        piece_bytes,
         is_aligned: copy.is_aligned(side, LINE_BYTES.into()),
         is_in_u32s: copy.run_bytes.is_multiple_of(4) && (0..2).all(|side| copy.is_aligned(side, 4)),
         bytes: launch_runs * copy.run_bytes,
@@ -209,6 +216,7 @@ pub fn across_link(budget: Budget, copy: &StridedCopy, side: usize, launch_runs:
 
 /// A launch for each strided copy and layer. There is at least one strided copy.
 pub fn program(work: &Work, budget: Budget, host_side: Option<usize>) -> Result<Program> {
+    let budget = budget.by_layer(work.layers.is_some());
     let mut program = empty_program(work, budget);
     let template = |copy: &StridedCopy| {
         let runs = copy.most_runs_of_a_layer();

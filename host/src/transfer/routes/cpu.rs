@@ -94,7 +94,7 @@ impl Executor for CpuCopy {
         unsafe { queue.stream.call(queue.is_capturing, work) }.map(|()| Route::Cpu)
     }
 
-    unsafe fn run_here(&self) -> Option<Route> {
+    unsafe fn run_here(&self, _: Option<usize>) -> Option<Route> {
         // SAFETY: the same contract.
         unsafe { self.copy() };
         Some(Route::Cpu)

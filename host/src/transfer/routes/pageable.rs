@@ -41,7 +41,7 @@ unsafe fn pipeline(
         Ok(())
     };
     let mut buffers = [0, 1].into_iter().cycle();
-    for layer in 0..chunks.work.layers {
+    for layer in queue.layers(chunks.work.layers) {
         let mut gathered = None;
         for (chunk, buffer) in chunks.of_layer(layer, chunks.work.buffer_bytes).zip(&mut buffers) {
             if chunks.work.host_side == 0 {

@@ -70,7 +70,7 @@ impl Staged {
         streams[host_side] = queue.stream;
         let [filler, drainer] = streams;
         let mut buffers = staging.buffers.iter().cycle().enumerate();
-        for layer in 0..layers {
+        for layer in queue.layers(layers) {
             for (chunk, (number, buffer)) in
                 self.chunks.of_layer(layer, staging.buffer_bytes).zip(&mut buffers)
             {

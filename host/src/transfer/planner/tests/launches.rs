@@ -6,7 +6,7 @@ use kvferry_kernels::movement::{MAX_THREADS, Ragged, Run, Scan};
 
 use crate::exec::program::Program;
 use crate::fixtures::{AMPERE, HOPPER, KIB, MIB, address, params};
-use crate::transfer::planner::launch::{Budget, Cut};
+use crate::transfer::planner::launch::{Budget, Cut, HostAccess};
 use crate::transfer::planner::pair_kernel;
 use crate::types::launch::Hardware;
 use crate::types::memory_kind::MemoryKinds;
@@ -66,6 +66,28 @@ fn large_work_fills_the_gpu_but_leaves_most_of_it_free_across_the_link() {
             None => assert!(blocks <= hardware.sms / 8, "{blocks} blocks for {case:?}"),
         }
     });
+}
+
+#[test]
+fn sparse_host_memory_gets_more_sms_except_in_a_load_by_layer() {
+    let (device, pinned) = (MemoryKinds::DEVICE, MemoryKinds::PINNED);
+    for (side, kinds) in [[pinned, device], [device, pinned]].into_iter().enumerate() {
+        let sms = |piece_bytes, is_by_layer| {
+            let access = HostAccess {
+                side,
+                run_bytes: 256,
+                piece_bytes,
+                is_aligned: true,
+                is_in_u32s: true,
+                bytes: 16 * MIB,
+                span: 1024 * MIB,
+            };
+            Budget::new(HOPPER, None, kinds).by_layer(is_by_layer).for_access(access).max_sms()
+        };
+        let [dense, sparse] = [64 * KIB, 256].map(|piece_bytes| sms(piece_bytes, false));
+        assert!(sparse > dense);
+        assert_eq!(sms(256, true), if side == 0 { dense } else { sparse });
+    }
 }
 
 fn listed(sizes: impl IntoIterator<Item = u64>) -> Program {
