@@ -14,6 +14,7 @@ mod owner;
 mod pool;
 mod queue;
 mod raw;
+mod raw_pool;
 mod scratch;
 mod tensor;
 mod timer;
@@ -33,7 +34,8 @@ mod _native {
     #[pymodule_export]
     use super::{
         attention::attention, buffer::Buffer, conv::conv2d, held::stop_releasing, pool::Pool,
-        raw::copy_raw, scratch::release_scratch, scratch::set_staging_bytes, write::write,
+        raw::copy_raw, scratch::load_kernels, scratch::release_scratch, scratch::set_staging_bytes,
+        write::write,
     };
 
     #[pymodule_export]

@@ -78,8 +78,7 @@ impl<'py> Listing<'py> {
             stated.push((axis, natural(axis, &extent)?));
         }
         let axes = with_extents(axes, &stated);
-        let is_layers = self.lengths.len() == 1 && !axes.contains('|');
-        let order = if is_layers { format!("layer | {axes}") } else { axes };
+        let order = with_listed_axes(axes, &self.lengths);
         let layout_of = |order, lengths, Array { extents, strides, element_bytes, .. }: &Array| {
             Layout::of_arrays(order, lengths, extents, strides, *element_bytes)
         };
@@ -162,6 +161,11 @@ impl<'py> Listing<'py> {
     }
 }
 
+/// A plain list is the layers, unless `axes` says otherwise.
+pub fn with_listed_axes(axes: String, lengths: &[usize]) -> String {
+    if lengths.len() == 1 && !axes.contains('|') { format!("layer | {axes}") } else { axes }
+}
+
 /// `(kv head dim)` with 8 heads stated becomes `(kv head=8 dim)`.
 fn with_extents(axes: &str, stated: &[(Axis, usize)]) -> String {
     let mut is_grouped = false;
@@ -177,7 +181,7 @@ fn with_extents(axes: &str, stated: &[(Axis, usize)]) -> String {
 }
 
 /// A thing in a list, with its key if the list is a dict.
-type Item<'py> = (Option<String>, Bound<'py, PyAny>);
+pub type Item<'py> = (Option<String>, Bound<'py, PyAny>);
 
 fn items<'py>(list: &Bound<'py, PyAny>) -> Option<PyResult<Vec<Item<'py>>>> {
     if let Ok(dict) = list.cast::<PyDict>() {
@@ -191,7 +195,7 @@ fn items<'py>(list: &Bound<'py, PyAny>) -> Option<PyResult<Vec<Item<'py>>>> {
 }
 
 /// The length of each level of lists, and what is in the innermost. There is at least one thing.
-fn flatten<'py>(given: &Bound<'py, PyAny>) -> PyResult<(Vec<usize>, Vec<Item<'py>>)> {
+pub fn flatten<'py>(given: &Bound<'py, PyAny>) -> PyResult<(Vec<usize>, Vec<Item<'py>>)> {
     let (mut lengths, mut level) = (Vec::new(), vec![(None, given.clone())]);
     while lengths.len() < MAX_LISTED_AXES
         && let Some(lists) =

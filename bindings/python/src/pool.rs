@@ -15,6 +15,7 @@ use crate::errors::{natural, raise};
 use crate::held::Held;
 use crate::listing::Listing;
 use crate::owner::Owner;
+use crate::raw_pool::raw_pool;
 
 type LibraryPool = kvferry::Pool<'static>;
 
@@ -33,7 +34,7 @@ type LibraryPool = kvferry::Pool<'static>;
 /// and strides, or be one array given twice, which a transfer then writes once.
 #[pyclass(frozen, module = "kvferry")]
 pub struct Pool {
-    /// For its own GPU, or for the CPU. It is only used while `owners` live.
+    /// For the device that it was first made for. It is only used while `owners` live.
     own: LibraryPool,
     /// The same host memory, for each GPU that has used it.
     others: Mutex<Vec<LibraryPool>>,
@@ -70,11 +71,14 @@ impl Pool {
 
     /// The library's pool for the transfers of `gpu`. Work on it must keep `owners`.
     pub fn on(&self, py: Python, gpu: Option<usize>) -> PyResult<LibraryPool> {
-        let Some(ordinal) = gpu.filter(|_| gpu != self.gpu) else { return Ok(self.own.clone()) };
-        if let Some(pool) = self.others.lock().iter().find(|pool| gpu_of(pool) == gpu) {
+        let gpu = gpu.or(self.gpu);
+        if gpu_of(&self.own) == gpu {
+            return Ok(self.own.clone());
+        } else if let Some(pool) = self.others.lock().iter().find(|pool| gpu_of(pool) == gpu) {
             return Ok(pool.clone());
         }
-        let pool = py.detach(|| self.own.for_device(&Device::open(ordinal)?)).map_err(raise)?;
+        let device = gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?;
+        let pool = py.detach(|| self.own.for_device(&device)).map_err(raise)?;
         Ok(self.others.lock().push_mut(pool).clone())
     }
 }
@@ -105,13 +109,35 @@ impl Pool {
         Ok(Self { source, ..Self::of(own, owners, is_cupy, float_types) })
     }
 
+    /// A pool of memory that is known only by address, on the host or on `gpu`, by default the
+    /// current one. You must keep it valid until its transfers are done.
+    ///
+    /// `ptrs` stands for `Pool`'s arrays: the address of one array's first element, or lists of
+    /// them. Each array has `shape`, elements of `itemsize` bytes, by default 1, and `strides` in bytes, by
+    /// default those of a contiguous array.
+    #[staticmethod]
+    #[pyo3(signature = (ptrs, axes, shape, *, strides=None, itemsize=None, gpu=None))]
+    fn from_raw(
+        ptrs: Object,
+        axes: &str,
+        shape: Object,
+        strides: Option<Object>,
+        itemsize: Option<Object>,
+        gpu: Option<Object>,
+    ) -> PyResult<Self> {
+        // SAFETY: the caller vouches for the memory.
+        let own = unsafe { raw_pool(ptrs, axes, shape, strides, itemsize, gpu) }?;
+        let pool = Self::of(own, vec![Arc::new(Owner::of(()))], false, Vec::new());
+        Ok(Self { gpu: pool.gpu.filter(|_| pool.own.is_on_device()), ..pool })
+    }
+
     /// One pool of several that share block ids, such as MLA's latent cache and its indexer's.
     ///
     /// A transfer moves each to its counterpart in another joined pool, or in a pool `like` this
     /// one. Layer `i` of the result is layer `i` of each that has one.
     #[staticmethod]
     fn join(py: Python, pools: Vec<PyRef<Self>>) -> PyResult<Self> {
-        let own = Vec::from_iter(pools.iter().map(|pool| pool.own.clone()));
+        let own = pools.iter().map(|pool| pool.on(py, None)).collect::<PyResult<Vec<_>>>()?;
         Ok(Self::of(
             py.detach(|| LibraryPool::join(&own)).map_err(raise)?,
             pools.iter().flat_map(|pool| pool.owners.clone()).collect(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::{Device, Error, Route, Sizes};
+use kvferry::{Device, Route, Sizes};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -13,7 +13,7 @@ use crate::frameworks::IS_CUPY;
 use crate::ids::{Integers, is_single_integer};
 use crate::owner::Owner;
 use crate::scratch::options;
-use crate::transfer::gpu_for;
+use crate::transfer::gpu_if_any;
 use crate::work::{Plan, Work};
 
 /// Copies `sizes[i]` bytes from the address `src_ptrs[i]` to `dst_ptrs[i]`, for every `i`.
@@ -53,8 +53,7 @@ pub fn copy_raw<'py>(
         }
     }
     let gpu = match gpu {
-        None if stream.is_none() && matches!(Device::count(), Err(Error::NoGpu { .. })) => None,
-        None => Some(gpu_for(py, stream)?),
+        None => gpu_if_any(py, stream)?,
         on_gpu => on_gpu,
     };
     let device = gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?;

@@ -1,4 +1,4 @@
-//! The options of a transfer, and the memory that kvferry keeps for itself.
+//! The options of a transfer, and what kvferry keeps on a GPU for itself.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -28,6 +28,15 @@ pub fn set_staging_bytes(nbytes: Option<Object>) -> PyResult<()> {
     let bytes = nbytes.map_or(Ok(0), |bytes| integer("nbytes", bytes, 1024, i64::MAX))?;
     STAGING_BYTES.store(bytes as usize, Ordering::Relaxed);
     Ok(())
+}
+
+/// Loads the kernels of transfers on `gpu`, by default the current one. Otherwise the first
+/// transfer to need each does that, and waits for every stream of the GPU.
+#[pyfunction]
+#[pyo3(signature = (gpu=None))]
+pub fn load_kernels(py: Python, gpu: Option<Object>) -> PyResult<()> {
+    let gpu = gpu.map_or_else(|| gpu_for(py, None), |gpu| natural("gpu", gpu))?;
+    py.detach(|| Device::open(gpu)?.load_kernels()).map_err(raise)
 }
 
 /// Frees the staging and table memory of the current GPU that no plan, work or graph holds. Like

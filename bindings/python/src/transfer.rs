@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::{Device, Ids, Route, Transfer};
+use kvferry::{Device, Error, Ids, Route, Transfer};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
@@ -112,6 +112,14 @@ pub fn gpu_for(py: Python, stream: Option<Object>) -> PyResult<usize> {
     match GPU_OF_STREAM.call(py, (stream,))?.extract()? {
         Some(gpu) => Ok(gpu),
         None => Ok(Device::current().map_err(raise)?.info().map_or(0, |info| info.ordinal)),
+    }
+}
+
+/// The same, or `None` on a machine that has no GPU.
+pub fn gpu_if_any(py: Python, stream: Option<Object>) -> PyResult<Option<usize>> {
+    match stream.is_none() && matches!(Device::count(), Err(Error::NoGpu { .. })) {
+        true => Ok(None),
+        false => gpu_for(py, stream).map(Some),
     }
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kvferry::{Event, Route};
+use kvferry::{Event, Route, Stream};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
@@ -55,8 +55,42 @@ impl Plan {
     /// current one.
     #[pyo3(signature = (stream=None))]
     fn run<'py>(&self, py: Python<'py>, stream: Option<Object<'_, 'py>>) -> PyResult<Work> {
-        self.read.iter().chain(&self.written).try_for_each(|owner| owner.check(py))?;
+        self.owners().try_for_each(|owner| owner.check(py))?;
         self.submit(py, stream)
+    }
+
+    /// Queues just `layer` of the destination, for a plan made with `by_layer=True`. It suits an
+    /// engine that asks for each layer in turn and records its own events, so it gives no `Work`.
+    #[pyo3(signature = (layer, stream=None))]
+    fn run_layer<'py>(
+        &self,
+        layer: Object<'_, 'py>,
+        stream: Option<Object<'_, 'py>>,
+    ) -> PyResult<()> {
+        let py = layer.py();
+        let part =
+            self.plan.layer(index_of_layer(self.layers().as_ref(), layer)?).map_err(raise)?;
+        self.owners().try_for_each(|owner| owner.check(py))?;
+        let stream = self.stream_or_own(py, stream);
+        match self.gpu_for(py, stream)? {
+            Some(gpu) => {
+                let queue = Queue::new(py, gpu, stream, self.is_cupy)?;
+                // Without a stream of the caller's, nothing could wait for the host's copy.
+                let waits = self.is_on_host && stream.is_none() && !queue.is_capturing;
+                self.enqueue(py, &queue, |stream| {
+                    // SAFETY: `enqueue` keeps the memory until the work is done.
+                    unsafe { part.enqueue(stream) }?;
+                    if waits { stream.synchronize() } else { Ok(()) }
+                })?
+            }
+            None => drop(py.detach(|| part.run()).map_err(raise)?),
+        }
+        self.written.iter().try_for_each(|owner| owner.mark_written(py))
+    }
+
+    /// Raises `IndexError` if a finished run has skipped an id that lay on the GPU.
+    fn check_ids(&self) -> PyResult<()> {
+        self.plan.check_ids().map_err(raise)
     }
 
     fn __repr__(&self) -> String {
@@ -86,15 +120,10 @@ impl Plan {
 
     /// The owners have just been checked.
     pub fn submit<'py>(&self, py: Python<'py>, stream: Option<Object<'_, 'py>>) -> PyResult<Work> {
-        let stream = stream.or(self.stream.as_ref().map(|stream| stream.bind(py)));
-        let mut owners = self.read.iter().chain(&self.written);
-        let gpu = match self.gpu {
-            None if stream.is_some() => Some(crate::transfer::gpu_for(py, stream)?),
-            gpu => gpu.or_else(|| owners.find_map(|owner| owner.used_by())),
-        };
-        let layers = self.plan.layers().map(|count| self.first_layer..self.first_layer + count);
+        let stream = self.stream_or_own(py, stream);
+        let (gpu, layers) = (self.gpu_for(py, stream)?, self.layers());
         let (progress, layer_events, taken) = match gpu {
-            Some(gpu) => self.enqueue(py, &Queue::new(py, gpu, stream, self.is_cupy)?)?,
+            Some(gpu) => self.enqueue_timed(py, &Queue::new(py, gpu, stream, self.is_cupy)?)?,
             None => {
                 let start = Instant::now();
                 let taken = py.detach(|| self.plan.run()).map_err(raise)?;
@@ -119,18 +148,53 @@ impl Plan {
         Ok(work)
     }
 
-    fn enqueue(&self, py: Python, queue: &Queue) -> PyResult<(Progress, Vec<Event>, Route)> {
-        let mut held = Vec::new();
-        for owner in self.read.iter().chain(&self.written) {
+    fn owners(&self) -> impl Iterator<Item = &Arc<Owner>> {
+        self.read.iter().chain(&self.written)
+    }
+
+    /// The destination's layers, if it goes layer by layer.
+    fn layers(&self) -> Option<Range<usize>> {
+        self.plan.layers().map(|count| self.first_layer..self.first_layer + count)
+    }
+
+    fn stream_or_own<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+        stream: Option<Object<'a, 'py>>,
+    ) -> Option<Object<'a, 'py>> {
+        stream.or(self.stream.as_ref().map(|stream| stream.bind(py)))
+    }
+
+    /// The GPU whose stream a run must follow.
+    fn gpu_for(&self, py: Python, stream: Option<Object>) -> PyResult<Option<usize>> {
+        match self.gpu {
+            None if stream.is_some() => crate::transfer::gpu_for(py, stream).map(Some),
+            gpu => Ok(gpu.or_else(|| self.owners().find_map(|owner| owner.used_by()))),
+        }
+    }
+
+    /// Lets `work` queue. Each owner is held until that is done, or PyTorch is told of the stream.
+    fn enqueue<T: Send>(
+        &self,
+        py: Python,
+        queue: &Queue,
+        work: impl FnOnce(&Stream) -> kvferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        let (mut held, stream) = (Vec::new(), &queue.stream);
+        for owner in self.owners() {
             held.extend(owner.prepare(py, queue)?.then(|| owner.clone()));
         }
-        let (plan, &Queue { ref device, ref stream, gpu, is_capturing, .. }) = (&self.plan, queue);
-        let enqueue = || {
+        py.detach(|| queue::submit(stream, held, || work(stream))).map_err(raise)
+    }
+
+    fn enqueue_timed(&self, py: Python, queue: &Queue) -> PyResult<(Progress, Vec<Event>, Route)> {
+        let (plan, &Queue { ref device, gpu, is_capturing, .. }) = (&self.plan, queue);
+        self.enqueue(py, queue, |stream| {
             let layer_events = (0..plan.layers().unwrap_or(0)).map(|_| device.event());
             let layer_events = layer_events.collect::<Result<Vec<_>, _>>()?;
             let timer = (!is_capturing).then(|| Timer::new(device, gpu)).transpose()?;
             timer.iter().try_for_each(|timer| stream.record(&timer.events()[0]))?;
-            // SAFETY: each owner is held until the work is done, or PyTorch knows of the stream.
+            // SAFETY: `enqueue` keeps the memory until the work is done.
             let taken = unsafe {
                 match plan.layers() {
                     Some(_) => plan.enqueue_layers(stream, &layer_events)?,
@@ -139,9 +203,16 @@ impl Plan {
             };
             timer.iter().try_for_each(|timer| stream.record(&timer.events()[1]))?;
             Ok((timer.map_or(Progress::Captured, Progress::Queued), layer_events, taken))
-        };
-        py.detach(|| queue::submit(stream, held, enqueue)).map_err(raise)
+        })
     }
+}
+
+/// Where the destination's `layer` stands among those that a transfer moves one by one.
+fn index_of_layer(layers: Option<&Range<usize>>, layer: Object) -> PyResult<usize> {
+    let Range { start, end } = *layers.ok_or_else(|| {
+        PyRuntimeError::new_err("it does not go layer by layer; transfer with by_layer=True")
+    })?;
+    Ok(integer("layer", layer, start as i64, end as i64 - 1)? as usize - start)
 }
 
 /// Polls, since the driver's own wait would be deaf to Ctrl-C.
@@ -235,16 +306,20 @@ impl Work {
         layer: Object<'_, 'py>,
         stream: Option<Object<'_, 'py>>,
     ) -> PyResult<()> {
-        let layers = self.layers.as_ref().ok_or_else(|| {
-            PyRuntimeError::new_err("it has no event for each layer; transfer with by_layer=True")
-        })?;
-        let index = integer("layer", layer, layers.start as i64, layers.end as i64 - 1)? as usize
-            - layers.start;
-        let Some(gpu) = self.gpu else { return Ok(()) };
-        Queue::new(layer.py(), gpu, stream, self.is_cupy)?
-            .stream
-            .wait(&self.layer_events[index])
-            .map_err(raise)
+        let index = index_of_layer(self.layers.as_ref(), layer)?;
+        self.layer_events
+            .get(index)
+            .map_or(Ok(()), |event| self.hold_back(layer.py(), stream, event))
+    }
+
+    /// Holds `stream`, by default the current one, back until it is done. The host does not wait.
+    #[pyo3(signature = (stream=None))]
+    fn block_stream<'py>(&self, py: Python<'py>, stream: Option<Object<'_, 'py>>) -> PyResult<()> {
+        match &self.progress {
+            Progress::Done(_) => Ok(()),
+            Progress::Queued(timer) => self.hold_back(py, stream, &timer.events()[1]),
+            Progress::Captured => Err(captured()),
+        }
     }
 
     /// Raises `IndexError` if a finished run or replay has skipped an id that lay on the GPU.
@@ -260,5 +335,17 @@ impl Work {
                 self.plan, self.route
             ),
         }
+    }
+}
+
+impl Work {
+    fn hold_back<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Object<'_, 'py>>,
+        event: &Event,
+    ) -> PyResult<()> {
+        let Some(gpu) = self.gpu else { return Ok(()) };
+        Queue::new(py, gpu, stream, self.is_cupy)?.stream.wait(event).map_err(raise)
     }
 }

@@ -133,11 +133,8 @@ def test_a_stream_waits_for_just_its_layer(gpu):
     device, host = (kvferry.Pool(each, kvferry.order.VLLM_LBHNC) for each in (layers, values))
     stored, seen = kvferry.Pool.like(device), gpu.array(np.zeros_like(values[1]))
     kvferry.transfer(host, stored, range(4), range(4))
-    # Loading the kernels for this would wait for the stall.
-    kvferry.transfer(stored, device, range(4), range(4), by_layer=True).wait()
-    for layer in layers:
-        gpu.write(layer, 0)
-    gpu.synchronize()
+    # Loading a kernel later would wait for the stall.
+    kvferry.load_kernels(gpu.ordinal)
     loads, model = gpu.stream(), gpu.stream()
     reader = kvferry.plan(
         device, kvferry.Pool(seen, "block head token (kv dim)"), range(4), range(4), src_layers=1
@@ -148,6 +145,69 @@ def test_a_stream_waits_for_just_its_layer(gpu):
     assert not work.done()
     reader.run(model).wait()
     assert (gpu.read(seen) == values[1]).all()
+
+
+def test_a_stream_waits_for_a_whole_transfer(gpu):
+    src, dst, pools = rows(gpu)
+    seen, stores, model = gpu.array(np.zeros_like(VALUES)), gpu.stream(), gpu.stream()
+    reader = kvferry.plan(pools[1], kvferry.Pool(seen, "block dim"), range(8), range(8))
+    gpu.stall(stores)
+    work = kvferry.transfer(*pools, range(8), range(8), stream=stores)
+    work.block_stream(model)
+    assert not work.done()
+    reader.run(model).wait()
+    assert (gpu.read(seen) == VALUES).all()
+
+
+def test_a_plan_runs_one_layer_and_reports_a_bad_id(gpu):
+    values = VALUES.reshape(4, 8, 1024)
+    cache, (pinned, _) = gpu.array(np.zeros_like(values)), gpu.pinned(values)
+    host, device = (kvferry.Pool(each, "layer block dim") for each in (pinned, cache))
+    ids = gpu.array(np.array([5, 8]))
+    plan = kvferry.plan(
+        host, device, [0, 1], ids, src_layers=range(2), dst_layers=range(2, 4), by_layer=True
+    )
+    assert plan.run_layer(3) is None
+    expected = np.zeros_like(values)
+    expected[3, 5] = values[1, 0]
+    assert (gpu.read(cache) == expected).all()
+    with pytest.raises(IndexError, match="8"):
+        plan.check_ids()
+    with pytest.raises(IndexError, match="layer is 1, but must be from 2 to 3"):
+        plan.run_layer(1)
+    with pytest.raises(RuntimeError, match="by_layer=True"):
+        kvferry.plan(host, device, [0], [0]).run_layer(0)
+
+
+def test_pools_from_addresses_ask_the_driver_where_they_lie(gpu):
+    src, (_, dst) = gpu.array(VALUES), gpu.pinned(np.zeros((2, 8, 2048), np.float32))
+    halves = [gpu.address(src), gpu.address(src) + 8192]
+    raw = {"itemsize": 4, "gpu": gpu.ordinal}
+    device = kvferry.Pool.from_raw(halves, "block dim", (8, 2048), strides=(16384, 4), **raw)
+    host = kvferry.Pool.from_raw(dst.ctypes.data, "layer block dim", dst.shape, **raw)
+    assert f"on GPU {gpu.ordinal}" in repr(device) and "on the host" in repr(host)
+    kvferry.transfer(device, host, [6], [1]).wait()
+    assert (dst[:, 1].ravel() == VALUES[6]).all() and np.count_nonzero(dst) == 4096
+    onward = np.zeros_like(dst)
+    kvferry.transfer(host, kvferry.Pool(onward, "layer block dim"), [1], [1])
+    assert (onward == dst).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "complaint"),
+    [
+        ((0, "block dim", (2, 4)), {}, "null"),
+        (([8, -8], "block dim", (2, 4)), {}, "address 1 of ptrs is -8"),
+        ((8, "block dim", (2, -4)), {}, r"shape\[1\] is -4"),
+        ((8, "block dim", (2, 4, 1)), {}, "axes"),
+        ((8, "block dim", (2, 4)), {"strides": [4]}, "strides"),
+        ((8, "block dim", (2, 4)), {"itemsize": 3}, "3"),
+        ((8, "block token dim", (1 << 30,) * 3), {}, "overflow"),
+    ],
+)
+def test_bad_addresses_and_shapes_are_named(gpu, arguments, keywords, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        kvferry.Pool.from_raw(*arguments, **keywords)
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

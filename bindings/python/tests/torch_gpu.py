@@ -8,7 +8,7 @@ import numpy as np
 
 class TorchGpu:
     def __init__(self, torch):
-        self.torch = torch
+        self.torch, self.ordinal = torch, torch.cuda.current_device()
 
     def tensor(self, values):
         """Through bytes, since PyTorch does not know the types of ml_dtypes."""

@@ -11,3 +11,4 @@ class Array(Protocol):
 Arrays: TypeAlias = "Array | Sequence[Arrays] | Mapping[Any, Arrays]"
 Ids: TypeAlias = Sequence[int] | Array
 Span: TypeAlias = range | int | None
+Pointers: TypeAlias = "int | Sequence[Pointers]"
