@@ -1,0 +1,1 @@
+"""Adapters for vLLM, SGLang, LMCache and transformers. Each is imported only on demand."""

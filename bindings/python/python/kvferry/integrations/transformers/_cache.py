@@ -1,0 +1,195 @@
+"""A cache that keeps on the GPU only the layer in use and the next."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import cache_utils
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from .._compatibility import check_parameters
+from ._host_tokens import Fetched, HostTokens, SideStream
+
+# A smaller layer arrives in less time than the host needs to hand it from one stream to another.
+_MIN_PREFETCH_BYTES = 2 << 20
+
+
+class OffloadedLayer(DynamicLayer):
+    """Reading `keys` or `values` loads the whole layer."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._host: HostTokens | None = None
+        self._fetched: Fetched | None = None
+        super().__init__(**settings)
+        self.cumulative_length = 0
+
+    def __del__(self) -> None:
+        self._take_fetched()
+
+    def __deepcopy__(self, _: Any) -> "OffloadedLayer":
+        """That is how a prompt's cache is used again. Only this layer passes through the GPU."""
+        twin = copy.copy(self)
+        twin._fetched = None
+        if self._host is not None:
+            states = self._states()
+            twin._host = HostTokens(*states)
+            twin._append(twin._host, *states)
+        return twin
+
+    def _states(self) -> list[Any]:
+        if self._host is None:
+            return [None, None]
+        return self._host.views(self._host.fetch(0), 0, self._host.tokens)
+
+    def _refuse_states(self, states: Any) -> None:
+        if states is not None:
+            raise AttributeError("an offloaded layer's keys and values are set only by `update`")
+
+    keys = property(lambda self: self._states()[0], _refuse_states)
+    values = property(lambda self: self._states()[1], _refuse_states)
+
+    def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
+        self._host = HostTokens(key_states, value_states)
+        self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
+
+    def start_fetch(self, room: int, streams: dict[Any, SideStream]) -> None:
+        host = self._host
+        if (
+            host
+            and host.nbytes >= _MIN_PREFETCH_BYTES
+            and host.device.type == "cuda"
+            and not self._fetched
+        ):
+            if host.device not in streams:
+                streams[host.device] = SideStream(host.device)
+            self._fetched = host.fetch(room, streams[host.device])
+
+    def _take_fetched(self) -> Fetched | None:
+        """Whether it is used or freed, the current stream must first wait for its load."""
+        fetched, self._fetched = self._fetched, None
+        if fetched is not None and fetched.work is not None:
+            fetched.work.block_stream()
+        return fetched
+
+    def _first_kept(self, tokens: int) -> int:
+        return 0
+
+    def _first_visible(self, past: int) -> int:
+        return 0
+
+    def _append(self, host: HostTokens, *states: Any) -> list[Any]:
+        past, end, fetched = host.tokens, host.tokens + states[0].shape[2], self._take_fetched()
+        if fetched is None or fetched.tokens < end:
+            del fetched
+            fetched = host.fetch(end - past)
+        for place, new in zip(host.views(fetched, past, end), states, strict=True):
+            place.copy_(new)
+        host.store(fetched, self._first_kept(end), end)
+        return host.views(fetched, self._first_visible(past), end)
+
+    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
+            raise ValueError("OffloadedCache keeps no gradients; use it under torch.no_grad()")
+        if self._host is None:
+            self.lazy_initialization(key_states, value_states)
+        assert self._host is not None
+        self._host.check_fits(key_states, value_states)
+        states = self._append(self._host, key_states, value_states)
+        self.cumulative_length += key_states.shape[2]
+        return tuple(states)
+
+    def get_seq_length(self) -> int:
+        return self.cumulative_length
+
+    def reset(self) -> None:
+        self._take_fetched()
+        self._host, self.is_initialized, self.cumulative_length = None, False, 0
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:
+            raise ValueError(f"tokens_to_remove is {tokens_to_remove}, but must be 0 or negative")
+        if self._host is not None:
+            self._take_fetched()
+            end = max(self._host.tokens + int(tokens_to_remove), 0)
+            self.cumulative_length -= self._host.tokens - end
+            self._host.keep(self._first_visible(end), end)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self._host is not None:
+            self._take_fetched()
+            self._host.select(torch.as_tensor(indices).cpu().numpy())
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self._host is not None:
+            self.batch_select_indices(np.arange(self._host.batch).repeat(repeats))
+
+
+class OffloadedSlidingLayer(OffloadedLayer, DynamicSlidingWindowLayer):
+    def _first_kept(self, tokens: int) -> int:
+        return 0 if self.record_past else self._first_visible(tokens)
+
+    def _first_visible(self, past: int) -> int:
+        return max(past - int(self.sliding_window) + 1, 0)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.cumulative_length >= self.sliding_window and not self.record_past:
+            raise RuntimeError("a full window can be cropped only after `activate_past_recording`")
+        super().crop(tokens_to_remove)
+
+
+class OffloadedCache(DynamicCache):
+    """A `DynamicCache` whose layers live in pinned host memory, for inference.
+
+    A layer of 2 MiB or more is loaded while the one before it runs, and only new tokens go back.
+    Layers of full, sliding and chunked attention are offloaded. Others, such as those of linear
+    attention, stay on the GPU, and printing the cache shows which. `codec` must be None.
+    """
+
+    def __init__(self, config: Any, codec: None = None) -> None:
+        if codec is not None:
+            raise ValueError(f"codec is {codec!r}, but must be None: there are no codecs yet")
+        for owner, name, expected in [
+            (DynamicLayer, "update", "self, key_states, value_states, args, kwargs"),
+            (DynamicLayer, "get_mask_sizes", "self, query_length"),
+            (
+                cache_utils.Cache,
+                "update",
+                "self, key_states, value_states, layer_idx, args, kwargs",
+            ),
+        ]:
+            check_parameters("transformers", owner, name, expected)
+        super().__init__(config=config)
+        offloaded = []
+        for index, layer in enumerate(self.layers):
+            if type(layer) is DynamicLayer:
+                self.layers[index] = OffloadedLayer()
+            elif type(layer) is DynamicSlidingWindowLayer:
+                self.layers[index] = OffloadedSlidingLayer(sliding_window=layer.sliding_window)
+            else:
+                continue
+            offloaded.append(index)
+        if not offloaded:
+            raise ValueError(f"none of the config's layers can be offloaded: {self.layers}")
+        self._next = dict(zip(offloaded, offloaded[1:] + offloaded[:1], strict=True))
+        self._streams: dict[Any, SideStream] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_streams": {}}
+
+    def update(
+        self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        following, tokens = self._next.get(layer_idx, layer_idx), key_states.shape[-2]
+        # The first layer is fetched for the next step only while decoding: after a prompt it would
+        # add to the peak of memory.
+        if following > layer_idx or (following < layer_idx and tokens == 1):
+            self.layers[following].start_fetch(tokens, self._streams)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        # Once, rather than in each layer.
+        super().reorder_cache(beam_idx.cpu())

@@ -1,0 +1,202 @@
+"""`OffloadedCache` and the attention function, in the models of transformers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from kvferry.integrations.transformers import OffloadedCache
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="NOT RUN: no GPU")
+SMALL = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+SLIDING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
+CONFIGS = {
+    "full": lambda: transformers.LlamaConfig(**SMALL),
+    "sliding": lambda: transformers.Gemma3TextConfig(**SMALL, **SLIDING),
+    "shared": lambda: transformers.Gemma3nTextConfig(
+        **SMALL,
+        **SLIDING,
+        num_kv_shared_layers=2,
+        vocab_size_per_layer_input=97,
+        hidden_size_per_layer_input=8,
+        activation_sparsity_pattern=[0.0] * 4,
+    ),
+    "mla": lambda: transformers.DeepseekV3Config(
+        **SMALL | {"num_key_value_heads": 4, "head_dim": 8},
+        first_k_dense_replace=4,
+        kv_lora_rank=24,
+        q_lora_rank=16,
+        qk_rope_head_dim=8,
+        qk_nope_head_dim=16,
+        v_head_dim=16,
+    ),
+    "hybrid": lambda: transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"] * 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def small_layers_are_prefetched(monkeypatch):
+    """So that on a GPU, each test sees layers that are too small for it and then large enough."""
+    monkeypatch.setattr("kvferry.integrations.transformers._cache._MIN_PREFETCH_BYTES", 8192)
+
+
+def build(name, **settings):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(CONFIGS[name](), **settings).to(DEVICE).eval()
+
+
+def padded_batch():
+    tokens = torch.randint(2, 97, (3, 9), generator=torch.Generator().manual_seed(1))
+    tokens[1, :4] = tokens[2, :1] = 0
+    return {"input_ids": tokens.to(DEVICE), "attention_mask": (tokens != 0).long().to(DEVICE)}
+
+
+def check_generates_the_same(model, inputs, **settings):
+    settings |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    cache = OffloadedCache(model.config)
+    plain, ours = (
+        model.generate(**inputs, **settings, **own) for own in ({}, {"past_key_values": cache})
+    )
+    assert ours.sequences.equal(plain.sequences)
+    torch.testing.assert_close(ours.logits, plain.logits, atol=1e-3, rtol=1e-3)
+    assert cache.get_seq_length() >= inputs["input_ids"].shape[1]
+    return ours.sequences
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_padded_batch_gives_the_same_tokens(name, beams):
+    check_generates_the_same(build(name), padded_batch(), max_new_tokens=40, num_beams=beams)
+
+
+@pytest.mark.parametrize("name", ["full", "sliding"])
+def test_rejected_draft_tokens_are_cropped(name):
+    inputs = {"input_ids": torch.tensor([[5, 6, 7, 8] * 3], device=DEVICE)}
+    check_generates_the_same(build(name), inputs, max_new_tokens=30, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_trained_model_gives_the_same_tokens(beams):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    except OSError as error:
+        pytest.skip(f"NOT RUN: {name} cannot be downloaded: {error}")
+    prompts = ["The capital of France is", "A ferry carries people and cars across"]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
+    tokens = check_generates_the_same(model, dict(inputs), max_new_tokens=12, num_beams=beams)
+    assert "Paris" in tokenizer.decode(tokens[0])
+
+
+@pytest.mark.parametrize("name", ["full", "sliding"])
+def test_a_prompts_cache_is_copied_edited_and_used_again(name):
+    model, tokens = build(name), padded_batch()["input_ids"][:1]
+    caches = DynamicCache(config=model.config), OffloadedCache(model.config)
+    results = []
+    for cache in caches:
+        for piece in tokens.split([7, 1, 1], dim=1):
+            model(piece, past_key_values=cache)
+        twin = copy.deepcopy(cache)
+        model(tokens[:, :1], past_key_values=cache)
+        twin.batch_repeat_interleave(3)
+        model(torch.arange(12, device=DEVICE).view(3, 4), past_key_values=twin)
+        twin.batch_select_indices(torch.tensor([2, 0], device=DEVICE))
+        results.append(
+            [(layer.keys, layer.values) for each in (cache, twin) for layer in each.layers]
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    caches[1].reset()
+    assert model(tokens, past_key_values=caches[1]).logits.allclose(model(tokens).logits, atol=1e-4)
+
+
+def test_misuse_is_named():
+    model, tokens = build("full"), padded_batch()["input_ids"]
+    with pytest.raises(ValueError, match="codec is 'zip'"):
+        OffloadedCache(model.config, codec="zip")
+    cache = OffloadedCache(model.config)
+    with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):
+        model(tokens, past_key_values=cache)
+    model(tokens, past_key_values=cache)
+    with pytest.raises(ValueError, match=r"are \(2, 2, 9, 16\).* but must be \(3, 2, 9, 16\)"):
+        model(tokens[:2], past_key_values=cache)
+
+
+@needs_gpu
+def test_only_two_layers_are_on_the_gpu_and_a_dropped_cache_leaves_no_write_behind():
+    config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 12})
+    cache, states = OffloadedCache(config), torch.ones(1, 8, 4096, 128, device=DEVICE)
+    for new in (states, states[:, :, :1], states[:, :, :1]):
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda._sleep(100_000_000)
+        for layer in range(12):
+            assert cache.update(new, new, layer)[0].shape[2] >= 4096
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2.1 * states.nbytes
+    del cache
+    reused = [torch.zeros(4099, 2048, device=DEVICE) for _ in range(3)]
+    torch.cuda.synchronize()
+    assert not any(each.any() for each in reused)
+
+
+@needs_gpu
+@pytest.mark.parametrize("mask", ["none", "padding", "additive"])
+@pytest.mark.parametrize("name", ["full", "sliding"])
+def test_attention_is_as_near_to_float32_as_sdpa_is(name, mask):
+    inputs = padded_batch()
+    real = inputs["attention_mask"].bool() | (mask == "none")
+    results = []
+    for kind, dtype in [
+        ("eager", torch.float32),
+        ("sdpa", torch.float16),
+        ("kvferry", torch.float16),
+    ]:
+        model = build(name, attn_implementation=kind).to(dtype)
+        hidden = ~(real[:, None, None, :] & torch.ones(9, 9, device=DEVICE).tril().bool())
+        additive = hidden.to(dtype) * torch.finfo(dtype).min
+        masks = {"none": [None] * 2, "padding": [real[:, :8], real], "additive": [additive]}[mask]
+        pieces, cache = (
+            inputs["input_ids"].split([9] if mask == "additive" else [8, 1], 1),
+            OffloadedCache(model.config),
+        )
+        steps = zip(pieces, masks, strict=True)
+        logits = [
+            model(piece, attention_mask=own, past_key_values=cache).logits for piece, own in steps
+        ]
+        results.append(torch.cat(logits, 1)[real].float())
+    errors = [(each - results[0]).norm() for each in results[1:]]
+    assert errors[1] < 2 * errors[0]
+
+
+def test_attention_refuses_what_it_would_get_wrong():
+    model = build("full", attn_implementation="kvferry", dtype=torch.float16)
+    tokens, shape = padded_batch()["input_ids"], (3, 1, 9, 9)
+    for mask, complaint in [
+        (torch.full(shape, -0.5), "additive mask with values other than 0"),
+        (torch.ones(3, 4, 9, 9).bool(), r"a mask of shape \(3, 4, 9, 9\)"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            model(tokens, attention_mask=mask.to(DEVICE))
+    capped = transformers.Gemma2Config(**SMALL, attn_logit_softcapping=5.0)
+    with pytest.raises(ValueError, match="does not take softcap"):
+        AutoModelForCausalLM.from_config(capped, attn_implementation="kvferry")(tokens.cpu())
