@@ -1,23 +1,27 @@
 //! Builds libkvferry.so, and tests it as a C program meets it.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, cargo, command};
 
-/// The library and its header, built with a cargo `profile`.
-pub fn build(profile: &str) -> Result<[PathBuf; 2]> {
-    let messages =
-        shell::messages(cargo("build --locked --package kvferry-c --profile").arg(profile))?;
+/// The library and its header, as `cargo_build` makes them.
+pub fn build(mut cargo_build: Command) -> Result<[PathBuf; 2]> {
+    let messages = shell::messages(cargo_build.args(["--package", "kvferry-c"]))?;
     let folders = messages.iter().filter_map(|message| message["out_dir"].as_str());
     let header =
         folders.map(|folder| Path::new(folder).join("kvferry.h")).find(|path| path.is_file());
     Ok([shell::artifact(&messages, "kvferry", "cdylib")?, header.context("there is no kvferry.h")?])
 }
 
+pub fn build_for_tests() -> Result<[PathBuf; 2]> {
+    build(cargo("build --locked --profile test"))
+}
+
 pub fn test() -> Result<()> {
-    let [library, header] = build("test")?;
+    let [library, header] = build_for_tests()?;
     let exports = shell::read(command("nm").args(["--dynamic", "--defined-only"]).arg(&library))?;
     let declared = std::fs::read_to_string(&header)?;
     for symbol in exports.lines().filter_map(|line| line.split(' ').next_back()) {

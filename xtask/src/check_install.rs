@@ -1,5 +1,5 @@
 //! `cargo xtask check-install`: installs the last commit outside the checkout in every way that
-//! the README gives, and runs a transfer with each.
+//! the README gives, and runs a transfer with each. It also checks the wheel's entry points.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::python;
+use crate::manylinux::{self, Arch};
 use crate::shell::{self, cargo};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -31,6 +31,18 @@ import kvferry, numpy
 src, dst = numpy.arange(4).reshape(2, 2), numpy.zeros((2, 2), int)
 kvferry.transfer(kvferry.Pool(src, "block dim"), kvferry.Pool(dst, "block dim"), [1, 0], range(2))
 assert dst.tolist() == [[2, 3], [0, 1]]
+
+import ast, importlib.metadata, importlib.util, pathlib, sys
+package, engines = importlib.metadata.distribution("kvferry"), {"vllm", "sglang", "lmcache", "transformers"}
+assert set(package.metadata.get_all("Provides-Extra")) == engines and not engines & set(sys.modules)
+for engine in engines:
+    assert importlib.util.find_spec(f"kvferry.integrations.{engine}")
+
+# No engine is installed here, and an adapter may import its engine, so each is only parsed.
+assert {entry.group for entry in package.entry_points} == {"sglang.srt.plugins", "lmcache.device_plugins"}
+for entry in package.entry_points:
+    source = pathlib.Path(importlib.util.find_spec(entry.module).origin).read_text()
+    assert entry.attr in [getattr(node, "name", None) for node in ast.parse(source).body]
 "#;
 
 /// A folder with no cargo configuration above it.
@@ -87,7 +99,7 @@ pub fn run() -> Result<()> {
     outside.run(folder.path().join("bin/kvferry-bench"), &permute)?;
     println!("cargo install --git: ok");
 
-    outside.python_program("wheel", &python::wheel("release")?.to_string_lossy())?;
+    outside.python_program("wheel", &manylinux::wheel(Arch::NATIVE)?.to_string_lossy())?;
     println!("the wheel: ok");
 
     outside.python_program("pip-from-git", &format!("git+{url}"))?;

@@ -12,11 +12,11 @@ const BUILD_TOOLS: &str = "maturin==1.16.0";
 const LINTERS: &str = "ruff==0.17.8 mypy==2.5.0";
 const TEST_TOOLS: &str = "pytest>=8 numpy>=2.1 ml_dtypes";
 
-/// `python3 -m module`, with `packages` importable, and `first` before them.
-fn module(module: &str, packages: &str, first: Option<&Path>) -> Result<Command> {
+/// `python3 -m module`, with `packages` importable, and the folders in `first` before them.
+fn module(module: &str, packages: &str, first: &[&Path]) -> Result<Command> {
     let folder = tools::pip_install(packages)?;
     let mut python = command("python3");
-    let path = std::env::join_paths(first.into_iter().chain([&*folder]))?;
+    let path = std::env::join_paths(first.iter().copied().chain([&*folder]))?;
     python.env("PYTHONPATH", path).args(["-m", module]);
     Ok(python)
 }
@@ -25,29 +25,29 @@ pub fn lint() -> Result<()> {
     let ruff = tools::pip_install(LINTERS)?.join("bin/ruff");
     shell::run(command(&ruff).args(["check", "--no-cache"]))?;
     shell::run(command(&ruff).args(["format", "--check", "--no-cache"]))?;
-    let mut mypy = module("mypy", LINTERS, None)?;
+    let mut mypy = module("mypy", LINTERS, &[])?;
     shell::run(mypy.arg("--cache-dir").arg(shell::target_dir().join("mypy")))
 }
 
-/// Builds the wheel with a cargo `profile`, and returns its path.
-pub fn wheel(profile: &str) -> Result<PathBuf> {
-    let folder = shell::empty_folder("wheel")?;
+pub fn maturin() -> Result<Command> {
     let mut maturin = command(tools::pip_install(BUILD_TOOLS)?.join("bin/maturin"));
-    // To the cargo command that maturin runs, the name `test` means a test program.
-    if profile == "test" {
-        maturin.env("CARGO_PROFILE_DEV_OPT_LEVEL", "1");
-    }
-    let profile = if profile == "test" { "dev" } else { profile };
-    shell::run(
-        maturin.args(["build", "--quiet", "--locked", "--profile", profile, "--out"]).arg(&folder),
-    )?;
+    maturin.args(["build", "--quiet", "--locked"]);
+    Ok(maturin)
+}
+
+/// Runs `maturin`, and returns the wheel's path.
+pub fn wheel(mut maturin: Command) -> Result<PathBuf> {
+    let folder = shell::empty_folder("wheel")?;
+    shell::run(maturin.arg("--out").arg(&folder))?;
     Ok(folder.read_dir()?.next().context("maturin made no wheel")??.path())
 }
 
 /// Installs a new wheel, and returns the folder that holds it.
 pub fn install() -> Result<PathBuf> {
-    let package = shell::empty_folder("installed-wheel")?;
-    shell::run(tools::pip(&package).arg(wheel("test")?)).map(|()| package)
+    let (package, mut maturin) = (shell::empty_folder("installed-wheel")?, maturin()?);
+    // This stands for the `test` profile, a name that means a test program to `cargo rustc`.
+    maturin.args(["--profile", "dev"]).env("CARGO_PROFILE_DEV_OPT_LEVEL", "1");
+    shell::run(tools::pip(&package).arg(wheel(maturin)?)).map(|()| package)
 }
 
 /// Python, with the installed `package` importable.
@@ -57,9 +57,17 @@ pub fn with_package(package: &Path) -> Command {
     python
 }
 
-/// Runs the tests on the installed `package`, with `driver` preloaded. Those that cannot run say why.
+/// With the folders in `path` importable. Tests that cannot run say why.
+pub fn pytest(path: &[&Path]) -> Result<Command> {
+    let mut pytest = module("pytest", TEST_TOOLS, path)?;
+    pytest.args(["-q", "-rs", "-p", "no:cacheprovider"]);
+    // A package that `path` hides would still offer its plug-in.
+    pytest.env("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1");
+    Ok(pytest)
+}
+
+/// Runs the tests on the installed `package`, with `driver` preloaded.
 pub fn test(package: &Path, driver: Option<&Path>) -> Result<()> {
-    let mut pytest = module("pytest", TEST_TOOLS, Some(package))?;
-    pytest.envs(driver.map(|driver| ("LD_PRELOAD", driver)));
-    shell::run(pytest.args(["-q", "-rs", "-p", "no:cacheprovider", "bindings/python/tests"]))
+    let preload = driver.map(|driver| ("LD_PRELOAD", driver));
+    shell::run(pytest(&[package])?.envs(preload).arg("bindings/python/tests"))
 }

@@ -57,6 +57,12 @@ pub fn artifact(messages: &[Value], name: &str, kind: &str) -> Result<PathBuf> {
         .with_context(|| format!("cargo built no {kind} called {name}"))
 }
 
+/// The program of this name, rather than that of its unit tests.
+pub fn program(messages: &[Value], name: &str) -> Result<PathBuf> {
+    let programs = messages.iter().filter(|message| message["profile"]["test"] == false);
+    artifact(&Vec::from_iter(programs.cloned()), name, "bin")
+}
+
 /// Makes or empties a folder of the target directory.
 pub fn empty_folder(name: &str) -> Result<PathBuf> {
     let folder = target_dir().join(name);

@@ -1,5 +1,6 @@
 //! Finds or installs what the commands need beyond the Rust toolchain.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -63,8 +64,10 @@ pub fn pip(folder: &Path) -> Command {
 /// The folder that holds `packages` for this Python. They are split at spaces, and installed once.
 pub fn pip_install(packages: &str) -> Result<PathBuf> {
     let python = shell::read(command("python3").arg("--version"))?;
-    let name = format!("{} {packages}", python.trim());
-    let folder = tools_dir().join(name.replace(|c: char| !c.is_alphanumeric(), "-"));
+    let mut hasher = DefaultHasher::new();
+    (python, packages).hash(&mut hasher);
+    let first = packages.split(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+    let folder = tools_dir().join(format!("{first}-{:016x}", hasher.finish()));
     if !folder.join("complete").is_file() {
         shell::run(pip(&folder).args(packages.split(' '))).context("pip cannot install a tool")?;
         std::fs::write(folder.join("complete"), "")?;

@@ -20,7 +20,7 @@ type Facts = BTreeSet<String>;
 /// `package` is a folder that holds the installed wheel. With `release`, the listings are then
 /// brought up to date.
 pub fn run(package: &Path, release: bool) -> Result<()> {
-    let [_, header] = c_library::build("test")?;
+    let [_, header] = c_library::build_for_tests()?;
     let signatures = shell::read(python::with_package(package).arg("xtask/src/api/python.py"))?;
     let interfaces = [
         ("rust", rust::facts()?),
