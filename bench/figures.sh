@@ -3,7 +3,7 @@
 #
 #   bench/figures.sh reference.so cub.so FOLDER
 #
-# It needs `cargo xtask dist`, that wheel installed beside PyTorch and transformers, and ncu.
+# It needs `cargo xtask dist`, that wheel installed beside PyTorch and the engines, and ncu.
 set -uo pipefail
 reference=$(realpath "${1:?the reference library}") cub=$(realpath "${2:?the CUB library}")
 out=$(realpath "${3:?a folder}")
@@ -37,7 +37,8 @@ measure pitched $bench pitched --warmup 2 --iters 15
 measure pitched-sweep $bench pitched --sweep --warmup 1 --iters 7
 measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex,neighbours --iters 3
 measure planning $bench transfer --job planning --iters 201
-for script in pools neighbours stalls call_cost write cliffs sweep; do
+for script in pools neighbours stalls call_cost write cliffs sweep \
+    vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
     measure $script python3 bench/peers/$script.py
 done
 measure llama python3 bindings/python/examples/offload_llama.py
