@@ -78,6 +78,12 @@ pub enum Error {
     #[non_exhaustive]
     SkippedId { side: Side, noun: &'static str, position: usize, value: i64, limit: usize },
 
+    /// A packed block is damaged, or is of another version, codec or shape. The parts of it that are
+    /// at fault were not unpacked, and all other blocks were.
+    #[error("{what} is {found}, but must be {expected}")]
+    #[non_exhaustive]
+    BadBlock { what: String, found: String, expected: String },
+
     /// A size or an address does not fit in 64 bits.
     #[error("{what} overflows 64 bits")]
     #[non_exhaustive]

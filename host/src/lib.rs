@@ -50,6 +50,7 @@ pub use transfer::pairs::Sizes;
 pub use transfer::pool::Pool;
 pub use transfer::stored::BLOCK_FORMAT;
 pub use transfer::write::{NewTokens, Scale, Write, write};
+pub use types::codec::Codec;
 pub use types::element::Element;
 pub use types::fp8::Fp8;
 pub use types::ids::Ids;

@@ -14,6 +14,7 @@ pub mod cuda;
 pub mod elementwise;
 pub mod manifest;
 pub mod movement;
+pub mod packing;
 pub mod probes;
 
 /// Threads in a warp.

@@ -1,7 +1,7 @@
 //! Every PTX module and entry point, as the host launches them and the build audits them.
 
 use crate::probes::neighbour;
-use crate::{attention, conv, elementwise, movement};
+use crate::{attention, conv, elementwise, movement, packing};
 
 /// A kernel entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +74,7 @@ pub struct Module {
 pub const MODULES: &[Module] = &[
     movement::MODULE,
     elementwise::MODULE,
+    packing::MODULE,
     neighbour::MODULE,
     attention::PORTABLE_MODULE,
     attention::HOPPER_MODULE,

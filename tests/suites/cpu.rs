@@ -35,6 +35,13 @@ fn blocks_stored_in_format_1_open() {
 }
 
 #[test]
+fn packed_pools() {
+    cases::packing::every_route_gives_the_cpu_s_bytes(&Device::cpu());
+    cases::packing::damage_is_named_and_stays_in_bounds(&Device::cpu());
+    cases::packing::what_a_packed_pool_cannot_do(&Device::cpu());
+}
+
+#[test]
 fn transfers_in_place() {
     cases::skipping_and_in_place::random_moves_in_place(&Device::cpu());
     cases::skipping_and_in_place::mixed_layers_in_place(&Device::cpu());

@@ -17,6 +17,7 @@ fn ptx(module: &str, is_tuned: bool) -> &'static str {
         ("movement", true) => include_str!("../../ptx/movement.sm_90.ptx"),
         ("elementwise", false) => include_str!("../../ptx/elementwise.sm_80.ptx"),
         ("elementwise", true) => include_str!("../../ptx/elementwise.sm_90.ptx"),
+        ("packing", _) => include_str!("../../ptx/packing.sm_80.ptx"),
         ("neighbour", _) => include_str!("../../ptx/neighbour.sm_80.ptx"),
         ("attention", _) => include_str!("../../ptx/attention.sm_80.ptx"),
         ("attention_hopper", _) => include_str!("../../ptx/attention_hopper.sm_90a.ptx"),

@@ -10,13 +10,15 @@ use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
     BadId, Entries, INLINE_U64S, MAX_THREADS, PAIRS, Pairs, Run, Tiling,
 };
+use kvferry_kernels::packing::Field;
 
 use crate::types::ids::Unit;
 use crate::types::launch::Grid;
 use crate::types::launch::Launch;
+use crate::types::packed_format::wrong_field;
 use crate::{Error, Result, Side};
 
-/// How to read what a kernel says about ids on the device.
+/// How to read what a kernel says about ids on the device, and about packed blocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Report {
     pub unit: Unit,
@@ -29,7 +31,11 @@ impl Report {
     pub const BAD_ID_OFFSET: u64 = 16;
     const U64S: usize = 4;
 
-    pub fn check(self, BadId { value, position, side }: BadId) -> Result<()> {
+    pub fn check(self, bad @ BadId { value, position, side }: BadId) -> Result<()> {
+        if let Some((field, found, expected)) = Field::of_report(bad) {
+            let whose = format!("the packed block at position {position}");
+            return Err(wrong_field(&whose, field, found, expected));
+        }
         let Some(side) = (side as usize).checked_sub(1) else { return Ok(()) };
         let (limit, noun, position) =
             (self.limits[side] as usize, self.unit.noun(), position as usize);

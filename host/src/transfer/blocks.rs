@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::bind::bind;
+use super::packing;
 use super::planner::blocks;
 use super::planner::geometry::Geometry;
 use super::planner::request::Request;
@@ -130,6 +131,11 @@ impl<'a> Transfer<'a> {
         for (side, ids) in Side::BOTH.into_iter().zip(&mut self.request.ids) {
             let what = format_args!("the table of {side} {}s", self.request.unit.noun());
             locate_ids(src.device(), what, ids, self.device_ids[side as usize])?;
+        }
+        match [src, dst].map(|pool| pool.inner.packed.as_deref()) {
+            [None, None] => {}
+            [Some(from), Some(to)] => packing::check_as_they_are([from, to], &self.request)?,
+            _ => return packing::plan(self.pools.map(Pool::unbound), self.request, options),
         }
         let placements = [src.placement()?, dst.placement()?];
         let sides = placements.each_ref().map(|side| side.location.clone());

@@ -4,6 +4,8 @@
 mod bind;
 pub mod blocks;
 pub mod component;
+mod packed_pool;
+mod packing;
 pub mod pairs;
 mod pitched;
 mod placement;

@@ -8,6 +8,7 @@ use kvferry_kernels::common::divisor::Divisor;
 use parking_lot::Mutex;
 
 use super::component::{self, Component};
+use super::packed_pool::Packed;
 use super::placement::Placement;
 use crate::error::{check_equal, check_range};
 use crate::types::memory_kind::MemoryKinds;
@@ -33,6 +34,8 @@ pub(super) struct Inner {
     pub members: Vec<Shape>,
     pub components: Vec<Component>,
     pub is_writable: bool,
+    /// Set for a packed pool, whose `members` and `components` are then blocks of bytes.
+    pub packed: Option<Arc<Packed>>,
     layout: Layout,
     first_placement: Arc<Placement>,
     /// Takes its place once host memory has been registered or unregistered.
@@ -58,7 +61,7 @@ impl<'a> Pool<'a> {
             check_range(what, part.len(), layout.part_bytes(), isize::MAX as usize)?;
             *part = part.slice(..layout.part_bytes())?;
         }
-        Self::assemble(device, vec![layout.shape()], Component::of(&layout, parts)?, layout)
+        Self::assemble(device, vec![layout.shape()], Component::of(&layout, parts)?, layout, None)
     }
 
     /// One pool of several, one after another along `axis`, which is the layer or kv.
@@ -85,7 +88,7 @@ impl<'a> Pool<'a> {
             check_range(format_args!("the extent of {axis}"), end, 0, Divisor::MAX as usize)?;
             shape = widest(shape, pool.shape()).with_extent(axis, end);
         }
-        Self::assemble(first.device(), vec![shape], components, first.layout().clone())
+        Self::assemble(first.device(), vec![shape], components, first.layout().clone(), None)
     }
 
     /// One pool of several that share block ids, such as MLA's latent cache and its indexer's.
@@ -103,13 +106,13 @@ impl<'a> Pool<'a> {
             components.extend(inner.components.iter().map(shifted));
             members.extend(&inner.members);
         }
-        Self::assemble(first.device(), members, components, first.layout().clone())
+        Self::assemble(first.device(), members, components, first.layout().clone(), None)
     }
 
     /// The same memory, for another device's transfers. Host memory can serve several GPUs.
     pub fn for_device(&self, device: &Device) -> Result<Self> {
-        let Inner { members, components, layout, .. } = &*self.inner;
-        Self::assemble(device, members.clone(), components.clone(), layout.clone())
+        let Inner { members, components, layout, packed, .. } = &*self.inner;
+        Self::assemble(device, members.clone(), components.clone(), layout.clone(), packed.clone())
     }
 
     pub(super) fn assemble(
@@ -117,6 +120,7 @@ impl<'a> Pool<'a> {
         members: Vec<Shape>,
         components: Vec<Component>,
         layout: Layout,
+        packed: Option<Arc<Packed>>,
     ) -> Result<Self> {
         let components = component::separate_shared(components);
         component::check_count(components.len())?;
@@ -131,6 +135,7 @@ impl<'a> Pool<'a> {
             members,
             components,
             layout,
+            packed,
         };
         Ok(Self { inner: Arc::new(inner), memory: PhantomData })
     }
@@ -152,7 +157,9 @@ impl<'a> Pool<'a> {
 
     /// Its extents. Where its layers, or the pools joined in it, differ in one, it gives the largest.
     pub fn shape(&self) -> Shape {
-        self.inner.members.iter().copied().fold(self.inner.members[0], widest)
+        let members =
+            self.inner.packed.as_ref().map_or(&self.inner.members, |packed| &packed.members);
+        members.iter().copied().fold(members[0], widest)
     }
 
     /// The shape of one layer's K or, with a `kv` of 1, its V. Fails for a joined pool.
@@ -185,6 +192,7 @@ impl<'a> Pool<'a> {
 
     /// The one array that holds a layer's K or V.
     pub(crate) fn component_at(&self, layer: usize, kv: usize) -> Result<&Component> {
+        self.check_is_plain("the pool")?;
         let holders = self
             .inner
             .components
@@ -217,6 +225,7 @@ fn check_alike<'p, 'a>(pools: &'p [Pool<'a>], axes: &[Axis]) -> Result<&'p Pool<
     check_range("the number of pools", pools.len(), 1, usize::MAX)?;
     for (index, pool) in pools.iter().enumerate() {
         pool.check_on_device_of(format_args!("pool {index}"), &pools[0])?;
+        pool.check_is_plain(format_args!("pool {index}"))?;
         for &axis in axes {
             let [found, expected] = [pool, &pools[0]].map(|pool| pool.shape().extent(axis));
             check_equal(format_args!("the extent of {axis} in pool {index}"), found, expected)?;
@@ -235,6 +244,9 @@ fn widest(a: Shape, b: Shape) -> Shape {
 impl fmt::Debug for Pool<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kinds = self.inner.first_placement.location.kinds;
-        write!(f, "Pool(`{}` in {kinds} memory, {:?})", self.layout(), self.shape())
+        match self.codec() {
+            Some(codec) => write!(f, "Pool({codec} in {kinds} memory, {:?})", self.shape()),
+            None => write!(f, "Pool(`{}` in {kinds} memory, {:?})", self.layout(), self.shape()),
+        }
     }
 }

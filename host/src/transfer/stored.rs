@@ -22,8 +22,17 @@ impl Section {
     }
 }
 
+/// Returns the bytes of `memory` that the blocks take.
+pub(super) fn check_room(memory: Memory, blocks: usize, block_bytes: usize) -> Result<usize> {
+    let blocks_of = format_args!("{blocks} blocks of {block_bytes} bytes");
+    let bytes = blocks.checked_mul(block_bytes).ok_or_else(|| Error::overflow(blocks_of))?;
+    let what = format_args!("the length of the memory for {blocks_of}");
+    check_range(what, memory.len(), bytes, isize::MAX as usize).map(|()| bytes)
+}
+
 impl<'a> Pool<'a> {
-    /// The bytes of one block, with all its layers and no gaps.
+    /// The bytes of one block, with all its layers and no gaps. For a packed pool, they are the room
+    /// that a packed block takes.
     pub fn block_bytes(&self) -> usize {
         let bytes = |Component { layout, .. }: &Component| {
             Section { member: 0, layer: 0, kv: 0, shape: layout.shape() }.bytes()
@@ -37,14 +46,9 @@ impl<'a> Pool<'a> {
     /// A block holds each joined pool in turn, as `layer kv token head dim`, whatever the layout
     /// of `pool`. Later releases keep that order; see [`BLOCK_FORMAT`].
     pub fn like(pool: &Pool, blocks: usize, memory: impl Into<Memory<'a>>) -> Result<Self> {
+        pool.check_is_plain("the pool to make another like")?;
         let (memory, block_bytes) = (memory.into().unbound(), pool.block_bytes());
-        let bytes = blocks.checked_mul(block_bytes);
-        let bytes = bytes.ok_or_else(|| {
-            Error::overflow(format_args!("{blocks} blocks of {block_bytes} bytes"))
-        })?;
-        let what =
-            format_args!("the length of the memory for {blocks} blocks of {block_bytes} bytes");
-        check_range(what, memory.len(), bytes, isize::MAX as usize)?;
+        let bytes = check_room(memory, blocks, block_bytes)?;
 
         let (mut components, mut start) = (Vec::new(), 0usize);
         for section in pool.sections()? {
@@ -64,7 +68,7 @@ impl<'a> Pool<'a> {
         }
         let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
         let layout = components[0].layout.clone();
-        Self::assemble(pool.device(), members, components, layout)
+        Self::assemble(pool.device(), members, components, layout, None)
     }
 
     /// One for each joined pool whose layers are alike, and else one for each layer's K or V.

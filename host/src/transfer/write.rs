@@ -95,6 +95,7 @@ impl<'a> Write<'a> {
     pub fn plan(self) -> Result<Plan<'a>> {
         let Self { pool, layer, sources, slots: Ids { list: mut slots, memory }, conversion } =
             self;
+        pool.check_is_plain("the pool to write new tokens to")?;
         let (device, placement) = (pool.device(), pool.placement()?);
         if placement.location.kinds.has_host() {
             let found = format!("{} memory", placement.location.kinds);

@@ -1,5 +1,6 @@
 //! Plain data that the other modules share. Nothing here calls the driver.
 
+pub mod codec;
 pub mod element;
 pub mod fp8;
 pub mod ids;
@@ -7,4 +8,5 @@ pub mod launch;
 pub mod memory;
 pub mod memory_kind;
 pub mod options;
+pub mod packed_format;
 pub mod ranges;

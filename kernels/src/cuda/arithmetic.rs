@@ -25,3 +25,18 @@ pub fn optimisation_barrier(mut value: u32) -> u32 {
     unsafe { asm!("// {}", inout(reg32) value, options(nostack)) };
     value
 }
+
+/// Each nibble of `SELECTOR` picks one of the eight bytes of `low` and `high`.
+#[inline(always)]
+pub fn permute<const SELECTOR: u32>(low: u32, high: u32) -> u32 {
+    let bytes;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!(
+            "prmt.b32 {}, {}, {}, {};",
+            out(reg32) bytes, in(reg32) low, in(reg32) high, const SELECTOR,
+            options(nostack, nomem, pure),
+        );
+    }
+    bytes
+}

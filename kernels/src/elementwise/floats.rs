@@ -1,4 +1,4 @@
-//! Conversions to FP8 that round to nearest even, and saturate.
+//! Conversions between float types. All round to nearest even, and those to FP8 saturate.
 
 #[cfg(target_arch = "nvptx64")]
 use crate::cuda::float::fma;
@@ -25,6 +25,22 @@ pub fn unpack(is_bf16: bool, reg: u32) -> f32 {
             // The biases differ by 112, and multiplying by 2^112 also normalises.
             (false, _) => f32::from_bits(sign | rest) * f32::from_bits((127 + 112) << 23),
         }
+    }
+}
+
+/// Rounds two values into one u32, the first in its low half. Every NaN becomes the GPU's.
+#[inline(always)]
+pub fn pack<const IS_BF16: bool>(first: f32, second: f32) -> u32 {
+    #[cfg(target_arch = "nvptx64")]
+    return crate::cuda::float::pack::<IS_BF16>(first, second);
+    #[cfg(not(target_arch = "nvptx64"))]
+    {
+        let [low, high] = [first, second].map(|value| match (value.is_nan(), IS_BF16) {
+            (true, _) => 0x7fff,
+            (false, true) => half::bf16::from_f32(value).to_bits(),
+            (false, false) => half::f16::from_f32(value).to_bits(),
+        });
+        u32::from(low) | u32::from(high) << 16
     }
 }
 

@@ -4,7 +4,7 @@
 
 #[cfg(all(target_arch = "nvptx64", feature = "elementwise"))]
 mod entries;
-mod floats;
+pub(crate) mod floats;
 mod transpose;
 mod write;
 

@@ -9,6 +9,7 @@ use kvferry_kernels::movement::{
     GATHER, Gather, PAIRS, PAIRS_BY_LINES, Pairs, RAGGED, Ragged, Runs, SCAN, STRIDED,
     STRIDED_BY_LINES, Scan, StridedCopy,
 };
+use kvferry_kernels::packing::{self, Packing};
 use kvferry_kernels::{WARP_LANES, movement};
 
 use crate::lane::{PARAMETER_SPACE, Reader, Warp};
@@ -32,7 +33,7 @@ pub struct Launch {
 impl Launch {
     pub fn run(&self, memory: &Allocations) {
         // Neither time nor tensor cores are simulated, so the other kernels write nothing.
-        if ![movement::MODULE, elementwise::MODULE]
+        if ![movement::MODULE, elementwise::MODULE, packing::MODULE]
             .iter()
             .any(|module| module.entries.contains(&self.function.entry))
         {
@@ -57,7 +58,18 @@ impl Launch {
             name if name == GATHER.name => {
                 self.move_runs(reader, pod_read_unaligned::<Gather>(params))
             }
+            _ if packing::MODULE.entries.contains(&self.function.entry) => {
+                self.packing(reader, pod_read_unaligned(params))
+            }
             _ => self.elementwise(reader, params),
+        }
+    }
+
+    fn packing(&self, reader: Reader, packing: Packing) {
+        assert_eq!(packing.entry(), self.function.entry);
+        let mut warp = Warp::new(reader, false);
+        for place in self.warps() {
+            warp.run(place, |warp| packing.run_on_cpu(place, warp, &reader));
         }
     }
 

@@ -13,6 +13,7 @@ mod fuzzed;
 mod known_attention;
 mod memory;
 pub mod mixed_pools;
+pub mod packing;
 pub mod pairs;
 pub mod pitched;
 mod queued_transfers;
@@ -55,6 +56,8 @@ pub fn all() -> Vec<Case> {
         mixed_pools: between_any_memory, two_shapes_are_staged_as_whole_blocks, each_layer_arrives_whole, split_axes;
         skipping_and_in_place: a_null_block_is_left_alone, random_moves_in_place, mixed_layers_in_place,
             compaction_larger_than_the_scratch, what_cannot_be_in_place;
+        packing: every_route_gives_the_cpu_s_bytes, ids_on_the_device_in_a_graph, damage_is_named_and_stays_in_bounds,
+            what_a_packed_pool_cannot_do;
         bad_transfers: on_the_host, on_the_gpu;
         queued_transfers: layer_by_layer, one_layer_of_a_plan, consecutive_host_slots_are_staged,
             ids_in_flight, follows_its_stream, capture,

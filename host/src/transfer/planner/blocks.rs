@@ -39,7 +39,7 @@ pub struct Work {
 /// `host_side` is the side on the host, if the other is on the device.
 pub fn plan(pools: [&Views; 2], request: &Request, host_side: Option<usize>) -> Result<Work> {
     let Request { unit, ids: [src_list, dst_list], by_layer, .. } = request;
-    let layers = request.checked_layers(pools)?;
+    let layers = request.checked_layers(pools.map(|pool| &pool.members[..]))?;
     let limits =
         [request.id_limit(Side::Source, pools[0])?, request.id_limit(Side::Destination, pools[1])?];
     let (pieces, may_repeat) = pieces::pair_views(pools, request, &layers)?;

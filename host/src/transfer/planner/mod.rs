@@ -10,6 +10,7 @@ pub mod ids;
 pub mod in_place;
 pub mod launch;
 pub mod overlap;
+pub mod packing;
 pub mod pair_kernel;
 pub mod pair_table;
 pub mod pairs;

@@ -142,7 +142,7 @@ pub fn pair_views(
                 true => Ok(()),
                 false => describe(f, pools[1], dst, layers[1].start + layer.start),
             });
-            let heads = request.checked_heads(views, place)?;
+            let heads = request.checked_heads(views.map(|view| view.whole), place)?;
             let token = match request.unit {
                 Unit::Block => shared(Axis::Token, &all),
                 Unit::Slot => 0..src.whole.tokens.min(dst.whole.tokens).min(1),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use kvferry_kernels::common::divisor::Divisor;
 
-use super::views::{View, Views};
+use super::views::Views;
 use crate::error::{check_equal, check_range};
 use crate::types::ids::{IdList, Unit};
 use crate::{Axis, Error, Result, Shape, Side};
@@ -27,9 +27,8 @@ impl Request {
         Self { unit, ids, layers, heads, by_layer: false, padding_id: None, in_place: false }
     }
 
-    /// The layers to move, once the pools are known to suit each other.
-    pub fn checked_layers(&self, pools: [&Views; 2]) -> Result<[Range<usize>; 2]> {
-        let [src, dst] = pools.map(|pool| &pool.members);
+    /// The layers to move, once the shapes joined in each pool are known to suit each other.
+    pub fn checked_layers(&self, [src, dst]: [&[Shape]; 2]) -> Result<[Range<usize>; 2]> {
         check_equal("the number of pools joined in the destination", dst.len(), src.len())?;
         let extents =
             [src, dst].map(|members| members.iter().map(|shape| shape.layers).max().unwrap_or(0));
@@ -50,13 +49,12 @@ impl Request {
         Ok(layers)
     }
 
-    /// The heads to move between two views of one layer. `place` says which, if there are several.
+    /// The heads to move between two arrays of one layer. `place` says which, if there are several.
     pub fn checked_heads(
         &self,
-        views: [&View; 2],
+        [src, dst]: [Shape; 2],
         place: impl std::fmt::Display,
     ) -> Result<[Range<usize>; 2]> {
-        let [src, dst] = views.map(|view| view.whole);
         check_equal(
             format_args!("the destination's element size{place}"),
             dst.element_bytes,

@@ -39,7 +39,7 @@ pub struct Views {
     pub originals: Vec<usize>,
     /// Whether it is proved that no two elements share a byte, but in views that are the same.
     pub is_injective: bool,
-    span: Range<u64>,
+    pub span: Range<u64>,
 }
 
 impl Views {

@@ -13,7 +13,8 @@ const MAX_LISTED_RUNS: u64 = 1 << 20;
 
 /// What one copy reads and writes.
 struct Footprint {
-    runs: Arc<dyn RunSequence>,
+    /// None if only the spans are known.
+    runs: Option<Arc<dyn RunSequence>>,
     spans: [Range<u64>; 2],
     /// Sorted. They are listed only when another copy's spans meet these.
     ranges: OnceLock<[Vec<Range<u64>>; 2]>,
@@ -22,11 +23,12 @@ struct Footprint {
 impl Footprint {
     fn ranges(&self) -> &[Vec<Range<u64>>; 2] {
         self.ranges.get_or_init(|| {
-            if self.runs.count() > MAX_LISTED_RUNS {
+            let Some(runs) = self.runs.as_ref().filter(|runs| runs.count() <= MAX_LISTED_RUNS)
+            else {
                 return self.spans.clone().map(|span| vec![span]);
-            }
+            };
             let mut ranges = [Vec::new(), Vec::new()];
-            self.runs.visit(0..self.runs.bytes(), &mut |run| {
+            runs.visit(0..runs.bytes(), &mut |run| {
                 for (list, start) in ranges.iter_mut().zip([run.src, run.dst]) {
                     match list.last_mut() {
                         Some(Range { end, .. }) if *end == start => *end += run.bytes,
@@ -95,7 +97,19 @@ pub struct Claim(&'static Claims, Arc<Footprint>);
 
 impl Claim {
     pub fn wait_for(runs: &Arc<dyn RunSequence>) -> Self {
-        let own = Footprint { runs: runs.clone(), spans: runs.spans(), ranges: OnceLock::new() };
+        Self::wait(Footprint {
+            runs: Some(runs.clone()),
+            spans: runs.spans(),
+            ranges: OnceLock::new(),
+        })
+    }
+
+    /// For work that may read anything in the first span, and write anything in the second.
+    pub fn wait_for_spans(spans: [Range<u64>; 2]) -> Self {
+        Self::wait(Footprint { runs: None, spans, ranges: OnceLock::new() })
+    }
+
+    fn wait(own: Footprint) -> Self {
         let claim = Self(claims(), Arc::new(own));
         let mut footprints = claim.0.lock();
         let older = footprints.clone();
@@ -126,7 +140,7 @@ mod tests {
     fn copies_conflict_only_where_one_writes_the_other_s_bytes() {
         let footprint = |pairs: &[(u64, u64)]| {
             let runs = Vec::from_iter(pairs.iter().map(|&(src, dst)| Run { src, dst, bytes: 10 }));
-            Footprint { spans: runs.spans(), runs: Arc::new(runs), ranges: OnceLock::new() }
+            Footprint { spans: runs.spans(), runs: Some(Arc::new(runs)), ranges: OnceLock::new() }
         };
         let first = footprint(&[(40, 140), (0, 100)]);
         for (pairs, conflicts) in [

@@ -58,22 +58,29 @@ impl CpuCopy {
         // SAFETY: the caller vouches for the memory. Threads take different parts, and the claim
         // keeps other copies away.
         let copy_part = |part| unsafe { self.copy_part(part) };
-        let threads = (self.bytes / BYTES_PER_THREAD).clamp(1, thread_limit());
+        let threads = threads_for(self.bytes);
         let share = self.bytes.div_ceil(threads).next_multiple_of(self.in_place_bytes.unwrap_or(1));
         let part =
             |thread: u64| self.bytes.min(thread * share)..self.bytes.min((thread + 1) * share);
-        thread::scope(|scope| {
-            for thread in 1..threads {
-                if thread::Builder::new()
-                    .spawn_scoped(scope, move || copy_part(part(thread)))
-                    .is_err()
-                {
-                    copy_part(part(thread));
-                }
-            }
-            copy_part(part(0));
-        });
+        on_threads(threads, |thread| copy_part(part(thread)));
     }
+}
+
+pub fn threads_for(bytes: u64) -> u64 {
+    (bytes / BYTES_PER_THREAD).clamp(1, thread_limit())
+}
+
+/// This thread does the first share, and any for which no other can be started.
+pub fn on_threads(threads: u64, share: impl Fn(u64) + Sync) {
+    let share = &share;
+    thread::scope(|scope| {
+        for thread in 1..threads {
+            if thread::Builder::new().spawn_scoped(scope, move || share(thread)).is_err() {
+                share(thread);
+            }
+        }
+        share(0);
+    });
 }
 
 /// No lock guards it, since a fork could leave one held.

@@ -5,16 +5,15 @@ use std::sync::Arc;
 use super::chunks::{Chunk, Chunks};
 use super::copy_engine::Engine;
 use super::pageable;
+use super::pipeline::{self, Pipeline};
 use super::substitute::Substitute;
 use crate::device::location::Location;
-use crate::device::staging_buffers::{SharedStaging, StagingBuffers};
+use crate::device::staging_buffers::SharedStaging;
 use crate::device::state::Gpu;
 use crate::exec::executor::{Executor, Queue};
+use crate::exec::tables::Tables;
 use crate::transfer::planner::staging::StagedWork;
 use crate::{Result, Route, Stream};
-
-/// Each graph has buffers of its own, so they are smaller.
-const GRAPH_BUFFER_BYTES: u64 = 16 << 20;
 
 pub struct Staged {
     gpu: Gpu,
@@ -38,6 +37,30 @@ impl Staged {
         let shared = (!uses_cpu).then(|| gpu.shared.staging.get(gpu.context(), buffer_bytes));
         Ok(Self { gpu, chunks, host, shared: shared.transpose()?, substitute })
     }
+}
+
+impl Pipeline for Staged {
+    type Chunk<'a> = Chunk<'a>;
+
+    fn host_side(&self) -> usize {
+        self.chunks.work.host_side
+    }
+
+    fn layers(&self) -> usize {
+        self.chunks.work.layers
+    }
+
+    fn tables(&self) -> &Tables {
+        &self.chunks.tables
+    }
+
+    fn buffer_bytes_for(&self, wanted: u64) -> u64 {
+        self.chunks.work.buffer_bytes_for(wanted)
+    }
+
+    fn chunks(&self, layer: usize, buffer_bytes: u64) -> impl Iterator<Item = Chunk<'_>> {
+        self.chunks.of_layer(layer, buffer_bytes)
+    }
 
     fn dma(&self, chunk: &Chunk, address: u64, follows_others: bool) -> Engine {
         let (runs, mut sides) =
@@ -55,93 +78,28 @@ impl Staged {
         }
     }
 
-    /// DMAs go on the caller's stream and kernels on a side stream; events hand the buffers over.
-    ///
-    /// # Safety
-    /// As for [`Executor::enqueue`].
-    unsafe fn pipeline(
+    unsafe fn launch(
         &self,
-        queue: &Queue,
-        staging: &StagingBuffers,
+        chunk: &Chunk,
+        stream: &Stream,
+        address: u64,
         tables: &[u8],
     ) -> Result<()> {
-        let StagedWork { host_side, layers, .. } = self.chunks.work;
-        let mut streams: [&Stream; 2] = [&staging.kernels; 2];
-        streams[host_side] = queue.stream;
-        let [filler, drainer] = streams;
-        let mut buffers = staging.buffers.iter().cycle().enumerate();
-        for layer in queue.layers(layers) {
-            for (chunk, (number, buffer)) in
-                self.chunks.of_layer(layer, staging.buffer_bytes).zip(&mut buffers)
-            {
-                // SAFETY: the events give the buffer to one step at a time, and the caller vouches
-                // for the rest.
-                let step = |side: usize| unsafe {
-                    match side == host_side {
-                        true => {
-                            self.dma(&chunk, buffer.address, number != 0).submit(queue).map(drop)
-                        }
-                        false => chunk.launch(&staging.kernels, buffer.address, tables),
-                    }
-                };
-                // A graph's own staging buffers have no earlier user.
-                if !queue.is_capturing || number >= staging.buffers.len() {
-                    filler.wait_for_own(&buffer.drained)?;
-                }
-                step(0)?;
-                drainer.follow(filler, &buffer.filled)?;
-                step(1)?;
-                drainer.record(&buffer.drained)?;
-            }
-            queue.end_layer(layer, drainer)?;
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    /// As for [`Executor::enqueue`].
-    unsafe fn enqueue_through(&self, queue: &Queue, staging: &StagingBuffers) -> Result<Route> {
-        let queued = queue.fork(&staging.kernels, &staging.fork_event, || {
-            // SAFETY: the same contract.
-            self.chunks
-                .tables
-                .with(&Queue { stream: &staging.kernels, ..*queue }, |tables| unsafe {
-                    self.pipeline(queue, staging, tables)
-                })
-        });
-        // A chunk that failed halfway left no event to keep the next user out of its buffer.
-        queued.map(|()| Route::Staged).inspect_err(|_| queue.drain(queue.stream))
+        // SAFETY: the same contract.
+        unsafe { chunk.launch(stream, address, tables) }
     }
 }
 
 impl Executor for Staged {
     unsafe fn enqueue(self: Arc<Self>, queue: &Queue) -> Result<Route> {
-        let turn = match &self.shared {
-            None if !queue.is_capturing => {
-                // SAFETY: the same contract.
-                return unsafe { pageable::run(self.gpu, &self.chunks, queue) }
-                    .map(|()| Route::Staged);
-            }
-            None => None,
-            Some(_) if queue.is_capturing => {
-                // A replay cannot take turns with the shared buffers' users, so the graph gets its own.
-                let buffer_bytes = self.chunks.work.buffer_bytes_for(GRAPH_BUFFER_BYTES);
-                let staging = Arc::new(StagingBuffers::new(self.gpu.context(), buffer_bytes)?);
-                queue.stream.keep_in_graph(staging.clone())?;
-                // SAFETY: the same contract.
-                return unsafe { self.enqueue_through(queue, &staging) };
-            }
-            Some(shared) => match shared.take(queue.stream)? {
-                None if self.substitute.is_none() => Some(shared.queue_for(queue.stream)?),
-                turn => turn,
-            },
-        };
         // SAFETY: the same contract.
         unsafe {
-            match (turn, &self.substitute) {
-                (Some(staging), _) => self.enqueue_through(queue, &staging),
-                (None, Some(substitute)) => substitute.get()?.enqueue(queue),
-                (None, None) => unreachable!("work for the CPU has a substitute"),
+            match (&self.shared, self.substitute.as_deref()) {
+                (Some(shared), substitute) => {
+                    pipeline::enqueue(&*self, self.gpu, shared, substitute, queue)
+                }
+                (None, Some(substitute)) if queue.is_capturing => substitute.get()?.enqueue(queue),
+                (None, _) => pageable::run(self.gpu, &self.chunks, queue).map(|()| Route::Staged),
             }
         }
     }

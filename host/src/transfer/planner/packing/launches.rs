@@ -1,0 +1,177 @@
+//! The tables, parameters and grids of the packing kernels.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::common::table::Table;
+use kvferry_kernels::packing::{MAX_THREADS, Packing, Section};
+
+use super::Work;
+use super::sections::{Group, Kind};
+use crate::exec::program::{Program, Report};
+use crate::types::ids::{IdList, Unit};
+use crate::types::launch::{Grid, Launch};
+use crate::types::memory::Base;
+
+/// Small blocks let an SM take as many warps as its registers allow.
+const UNCAPPED_THREADS: u32 = 128;
+/// Up to this many tiles, reading the tables across the link is quicker than uploading them.
+const MAX_TILES_WITHOUT_UPLOAD: u64 = 1024;
+
+/// Who runs the kernels' code, and where it finds the packed blocks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Cpu,
+    /// In their pool.
+    Kernel,
+    /// In a staging buffer. Overflows are seldom needed, so they stay in the pool if a kernel can reach it.
+    Staged {
+        with_overflows: bool,
+    },
+}
+
+impl Target {
+    fn address(self, base: &Base) -> u64 {
+        if self == Self::Cpu { base.address } else { base.for_kernels() }
+    }
+}
+
+/// One layer of work that goes layer by layer, or else all of it.
+pub struct Stage {
+    /// Each is for the first pair of ids alone.
+    kernels: Vec<Packing>,
+    /// What a DMA takes of each block, if it is staged.
+    pub ranges: Vec<Range<u64>>,
+}
+
+impl Stage {
+    /// What a block takes in a staging buffer.
+    pub fn slot_bytes(&self) -> u64 {
+        self.ranges.last().map_or(0, |last| last.end - self.ranges[0].start)
+    }
+
+    /// For these positions in the lists of ids, which are staged at `buffer` if they are at all.
+    pub fn kernels(&self, pairs: Range<usize>, buffer: u64) -> impl Iterator<Item = Packing> {
+        self.kernels.iter().map(move |kernel| {
+            let start = |at: usize| match kernel.position_strides[at] {
+                0 => kernel.starts[at],
+                stride => buffer.wrapping_sub(pairs.start as u64 * stride + self.ranges[0].start),
+            };
+            Packing {
+                starts: [start(0), start(1)],
+                first_position: pairs.start as u32,
+                tiles: kernel.tiles * pairs.len() as u32,
+                ..*kernel
+            }
+        })
+    }
+
+    pub fn launches(
+        &self,
+        pairs: Range<usize>,
+        buffer: u64,
+        max_sms: Option<u32>,
+    ) -> impl Iterator<Item = Launch> {
+        self.kernels(pairs, buffer).map(move |kernel| {
+            let threads = if max_sms.is_some() { MAX_THREADS } else { UNCAPPED_THREADS };
+            let blocks =
+                kernel.tiles.div_ceil(threads / WARP_LANES).min(max_sms.unwrap_or(u32::MAX));
+            Launch::new(kernel.entry(), &kernel, Grid { blocks, threads, shared_bytes: 0 })
+        })
+    }
+}
+
+impl Work {
+    /// The tables, with no launch yet, and the stages that read them.
+    pub fn program(&self, target: Target, max_sms: Option<u32>) -> (Program, Vec<Stage>) {
+        let may_fail = self.packed_side == 0 || self.listed.iter().any(Option::is_none);
+        let report = may_fail.then_some(Report { unit: Unit::Block, limits: self.limits });
+        let mut program = Program { max_sms, ..Program::indirect() }.reporting(report);
+        program.reads_tables_once =
+            self.sizes().map(|(_, tiles)| tiles).sum::<u64>() <= MAX_TILES_WITHOUT_UPLOAD;
+
+        let mut shared = Packing {
+            report: if may_fail { Report::ADDRESS } else { Table::zeroed() },
+            starts: [target.address(&self.start); 2],
+            id_strides: [self.block_bytes; 2],
+            limits: self.limits,
+            packed_side: self.packed_side as u32,
+            // The host has put -1 in place of the padding in its own list.
+            padding_id: self
+                .request
+                .padding_id
+                .filter(|_| self.listed[1].is_none())
+                .map_or(-1, |id| id as i32),
+            has_padding: self.request.padding_id.is_some().into(),
+            ..Zeroable::zeroed()
+        };
+        for side in 0..2 {
+            (shared.ids[side], shared.id_bytes[side]) =
+                match (&self.listed[side], &self.request.ids[side]) {
+                    (Some(ids), _) => (program.add_ids(ids), 4),
+                    (None, &IdList::OnDevice { address, id_bytes, .. }) => {
+                        (Table::foreign(address), id_bytes)
+                    }
+                    (None, _) => unreachable!("ids on the host are listed"),
+                };
+        }
+
+        let mut stages = Vec::new();
+        for groups in &self.stages {
+            let mut stage = Stage { kernels: Vec::new(), ranges: Vec::new() };
+            if let Target::Staged { with_overflows } = target {
+                stage.ranges = super::sections::ranges(groups, with_overflows);
+                for at in 0..1 + usize::from(with_overflows) {
+                    (shared.id_strides[at], shared.position_strides[at]) = (0, stage.slot_bytes());
+                }
+            }
+            stage
+                .kernels
+                .extend(groups.iter().map(|group| kernel(group, shared, target, &mut program)));
+            stages.push(stage);
+        }
+        (program, stages)
+    }
+}
+
+fn kernel(group: &Group, shared: Packing, target: Target, program: &mut Program) -> Packing {
+    let address = |base: &Base| target.address(base);
+    let Kind { strides, dim, header, listed_blocks, .. } = group.kind;
+    let listed =
+        group.bases.as_ref().and_then(|bases| bases.on_host.as_deref()).unwrap_or_default();
+    let bases = match group.bases.as_ref().map(|bases| bases.on_device) {
+        None => Table::zeroed(),
+        Some(Some(table)) if target != Target::Cpu => Table::foreign(table),
+        Some(_) => {
+            let table = Table::own(program.tables.len());
+            program.tables.extend(listed.iter().map(address));
+            table
+        }
+    };
+    // A kernel reads a section as vectors.
+    program.tables.resize(program.tables.len().next_multiple_of(2), 0);
+    let sections = Table::own(program.tables.len());
+    program.tables.reserve(6 * group.places.len());
+    for place in &group.places {
+        let section = Section { plain: address(&place.plain), ..place.section };
+        program.tables.extend(bytemuck::cast::<_, [u64; 6]>(section));
+    }
+    let starts = group.places.iter().map(|place| &place.plain).chain(listed).map(address);
+    let bits = starts
+        .chain(strides[..3].iter().map(|&stride| stride as u64))
+        .fold(2 * dim as u64, |a, b| a | b);
+    Packing {
+        sections,
+        bases,
+        plain_strides: strides.map(|stride| stride as u64),
+        header,
+        extents: group.extents().map(|extent| Divisor::new(extent as u32)),
+        tiles: group.tiles() as u32,
+        dim: dim as u32,
+        block_base_stride: listed_blocks.map_or(0, |(_, step)| step),
+        has_vectors: (bits.is_multiple_of(16) && strides[3] == 2).into(),
+        ..shared
+    }
+}
