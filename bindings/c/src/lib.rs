@@ -3,6 +3,7 @@
 #![expect(non_camel_case_types, reason = "these are the names in C")]
 
 mod kvbm;
+mod packing;
 mod pools;
 mod status;
 mod transfers;

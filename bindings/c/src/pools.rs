@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use kvferry::{Device, Layout, Memory, Pool, Shape};
 
 use crate::array;
+use crate::packing::Unpacks;
 use crate::status::{Failure, status};
 
 /// `device`: no GPU. Transfers between such pools are done when the call returns.
@@ -15,7 +16,7 @@ pub const KVFERRY_BLOCK_FORMAT: u32 = 1;
 const _: () = assert!(KVFERRY_BLOCK_FORMAT == kvferry::BLOCK_FORMAT);
 
 /// A KV cache's memory, described once. Any thread may use it.
-pub struct kvferry_pool(pub(crate) Pool<'static>);
+pub struct kvferry_pool(pub(crate) Pool<'static>, pub(crate) Unpacks);
 
 /// The extent of each axis, and the size of an element: 1, 2, 4 or 8.
 #[repr(C)]
@@ -149,12 +150,15 @@ unsafe fn listed(
 
 /// # Safety
 /// `to` is null or can be written.
-unsafe fn give(created: Pool<'static>, to: *mut *mut kvferry_pool) -> Result<(), Failure> {
+pub(crate) unsafe fn give(
+    created: Pool<'static>,
+    to: *mut *mut kvferry_pool,
+) -> Result<(), Failure> {
     if to.is_null() {
         return Err(Failure::null("pool"));
     }
     // SAFETY: the same contract.
-    unsafe { to.write(Box::into_raw(Box::new(kvferry_pool(created)))) };
+    unsafe { to.write(Box::into_raw(Box::new(kvferry_pool(created, Unpacks::default())))) };
     Ok(())
 }
 

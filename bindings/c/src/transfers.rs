@@ -104,7 +104,7 @@ unsafe fn run(
     options: *const kvferry_options,
     stream: cudaStream_t,
 ) -> Result<(), Failure> {
-    let src = &src.ok_or_else(|| Failure::null("the source pool"))?.0;
+    let kvferry_pool(src, unpacks) = src.ok_or_else(|| Failure::null("the source pool"))?;
     let dst = &dst.ok_or_else(|| Failure::null("the destination pool"))?.0;
     // SAFETY: the same contract.
     let route = unsafe {
@@ -131,6 +131,9 @@ unsafe fn run(
         } else {
             submit(device, &plan, stream)?
         };
+        if src.codec().is_some() && device.info().is_some() {
+            unpacks.add(&plan, &device.borrow_stream(stream)?)?;
+        }
         plan.route_of_run(taken)
     };
     let route = CString::new(route.to_string()).unwrap_or_default();

@@ -10,9 +10,9 @@ use crate::{cudaStream_t, submit};
 
 /// `from` and `to`: the elements are stored as they are.
 pub const KVFERRY_AS_IS: c_int = 0;
-/// `from`: IEEE half precision.
+/// `from` and `element`: IEEE half precision.
 pub const KVFERRY_F16: c_int = 1;
-/// `from`: bfloat16.
+/// `from` and `element`: bfloat16.
 pub const KVFERRY_BF16: c_int = 2;
 /// `from`: IEEE single precision.
 pub const KVFERRY_F32: c_int = 3;

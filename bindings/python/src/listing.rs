@@ -10,6 +10,8 @@ use crate::errors::{natural, raise};
 use crate::frameworks::IS_CUPY;
 use crate::owner::Owner;
 
+pub const UNKNOWN_TYPE: &str = "an unknown type";
+
 /// Of block, layer, kv and head.
 const MAX_LISTED_AXES: usize = 4;
 
@@ -147,11 +149,11 @@ impl<'py> Listing<'py> {
     }
 
     /// The name and the size of each array's type, if that is a float.
-    pub fn float_types(&self) -> PyResult<Vec<(String, usize)>> {
+    pub fn types(&self) -> PyResult<Vec<(String, usize)>> {
         let mut types = Vec::new();
         for ((_, object), array) in self.objects.iter().zip(&self.arrays) {
-            let name = array.type_name(object)?.filter(|name| name.contains("float"));
-            types.extend(name.map(|name| (name, array.element_bytes)));
+            let name = array.type_name(object)?.unwrap_or_else(|| UNKNOWN_TYPE.into());
+            types.push((name, array.element_bytes));
         }
         Ok(types)
     }

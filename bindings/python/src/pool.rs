@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use kvferry::{Axis, Device};
+use kvferry::{Axis, Codec, Device, Element};
 use parking_lot::Mutex;
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -13,7 +13,7 @@ use crate::array::place;
 use crate::buffer::{Buffer, Storage};
 use crate::errors::{natural, raise};
 use crate::held::Held;
-use crate::listing::Listing;
+use crate::listing::{Listing, UNKNOWN_TYPE};
 use crate::owner::Owner;
 use crate::raw_pool::raw_pool;
 
@@ -41,8 +41,8 @@ pub struct Pool {
     pub owners: Vec<Arc<Owner>>,
     pub gpu: Option<usize>,
     pub is_cupy: bool,
-    /// The name and the size of each.
-    pub float_types: Vec<(String, usize)>,
+    /// The name and the size of each type of element. Memory that is known by address has none.
+    pub types: Vec<(String, usize)>,
     buffer: Option<Buffer>,
     /// What it was made from, if that was arrays.
     source: Option<Held>,
@@ -53,19 +53,42 @@ impl Pool {
         own: LibraryPool,
         owners: Vec<Arc<Owner>>,
         is_cupy: bool,
-        mut float_types: Vec<(String, usize)>,
+        mut types: Vec<(String, usize)>,
     ) -> Self {
-        float_types.sort_unstable();
-        float_types.dedup();
+        types.sort_unstable();
+        types.dedup();
         Self {
             gpu: gpu_of(&own),
             own,
             others: Mutex::default(),
             owners,
             is_cupy,
-            float_types,
+            types,
             buffer: None,
             source: None,
+        }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.own.codec().is_some()
+    }
+
+    /// How to pack its blocks with `codec`.
+    fn packing(&self, codec: Option<&str>) -> PyResult<Option<(Codec, Element)>> {
+        let Some(codec) = codec.map(str::parse).transpose().map_err(raise)? else {
+            return Ok(None);
+        };
+        match Vec::from_iter(self.types.iter().map(|(name, _)| name.as_str()))[..] {
+            ["bfloat16"] => Ok(Some((codec, Element::Bf16))),
+            ["float16"] => Ok(Some((codec, Element::F16))),
+            ref names => Err(PyTypeError::new_err(format!(
+                "the pool holds {}, but must hold just bfloat16, or for int8 and int4 just float16, to be packed",
+                if names.is_empty() {
+                    "bytes of no known type".into()
+                } else {
+                    names.join(" and ")
+                }
+            ))),
         }
     }
 
@@ -87,14 +110,6 @@ fn gpu_of(pool: &LibraryPool) -> Option<usize> {
     pool.device().info().map(|info| info.ordinal)
 }
 
-fn check_codec(codec: Option<Object>) -> PyResult<()> {
-    codec.map_or(Ok(()), |codec| {
-        Err(PyValueError::new_err(format!(
-            "codec is {codec:?}, but must be None: there are no codecs yet"
-        )))
-    })
-}
-
 #[pymethods]
 impl Pool {
     #[new]
@@ -104,9 +119,9 @@ impl Pool {
         // SAFETY: the owner keeps the arrays, and all work keeps the owner or tells PyTorch.
         let (own, axes) = unsafe { listing.pool(arrays.py(), axes, extents) }?;
         let source = Some(Held::new(listing.source(arrays.py(), &axes)?.into_any()));
-        let (is_cupy, float_types) = (listing.is_cupy()?, listing.float_types()?);
+        let (is_cupy, types) = (listing.is_cupy()?, listing.types()?);
         let owners = vec![Arc::new(listing.into_owner(arrays.py())?)];
-        Ok(Self { source, ..Self::of(own, owners, is_cupy, float_types) })
+        Ok(Self { source, ..Self::of(own, owners, is_cupy, types) })
     }
 
     /// A pool of memory that is known only by address, on the host or on `gpu`, by default the
@@ -142,7 +157,7 @@ impl Pool {
             py.detach(|| LibraryPool::join(&own)).map_err(raise)?,
             pools.iter().flat_map(|pool| pool.owners.clone()).collect(),
             pools.iter().any(|pool| pool.is_cupy),
-            pools.iter().flat_map(|pool| pool.float_types.clone()).collect(),
+            pools.iter().flat_map(|pool| pool.types.clone()).collect(),
         ))
     }
 
@@ -151,17 +166,20 @@ impl Pool {
     /// They lie in new pinned memory, or in ordinary memory if there is no GPU, or in `buffer`: any
     /// contiguous array or Python buffer, such as shared memory, a mapped file or a GPU tensor. By
     /// default there are as many blocks as `buffer` holds, or as `pool` has. A block's bytes do not
-    /// depend on the layout of `pool`, and later releases keep their order. `codec` must be None.
+    /// depend on the layout of `pool`, and later releases keep their order.
+    ///
+    /// With a `codec`, which is "lossless", "int8" or "int4", the pool is packed: a transfer to it
+    /// packs, and one from it unpacks.
     #[staticmethod]
     #[pyo3(signature = (pool, blocks=None, codec=None, buffer=None))]
     fn like(
         py: Python,
         pool: &Self,
         blocks: Option<Object>,
-        codec: Option<Object>,
+        codec: Option<&str>,
         buffer: Option<Object>,
     ) -> PyResult<Self> {
-        let block_bytes = pool.block_bytes(codec)?;
+        let (block_bytes, packing) = (pool.block_bytes(codec)?, pool.packing(codec)?);
         let (blocks, given) = (
             blocks.map(|blocks| natural("blocks", blocks)).transpose()?,
             buffer.map(Storage::given).transpose()?,
@@ -175,21 +193,62 @@ impl Pool {
 
         let model = pool.on(py, storage.gpu.or(pool.gpu))?;
         let device = storage.gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?;
-        let own =
-            py.detach(|| LibraryPool::like(&model, blocks, storage.memory)?.for_device(&device));
+        let own = py.detach(|| {
+            let own = match packing {
+                Some((codec, element)) => {
+                    LibraryPool::packed(&model, codec, element, blocks, storage.memory)
+                }
+                None => LibraryPool::like(&model, blocks, storage.memory),
+            };
+            own?.for_device(&device)
+        });
         let like = Self::of(
             own.map_err(raise)?,
             vec![storage.owner.clone()],
             storage.is_cupy,
-            pool.float_types.clone(),
+            pool.types.clone(),
         );
         Ok(Self { buffer: Some(Buffer { storage, shape: [blocks, block_bytes] }), ..like })
     }
 
-    /// The bytes of one block, with all its layers. `codec` must be None.
+    /// The bytes of one block, with all its layers: as it is, or once packed with `codec`.
     #[pyo3(signature = (codec=None))]
-    fn block_bytes(&self, codec: Option<Object>) -> PyResult<usize> {
-        check_codec(codec).map(|()| self.own.block_bytes())
+    fn block_bytes(&self, codec: Option<&str>) -> PyResult<usize> {
+        match self.packing(codec)? {
+            Some((codec, element)) => self.own.packed_block_bytes(codec, element).map_err(raise),
+            None => Ok(self.own.block_bytes()),
+        }
+    }
+
+    /// How many of a block's first bytes hold all of it. Store or send just those.
+    ///
+    /// For a packed pool it checks the block's headers, so wait for the transfers that wrote it. It
+    /// also zeroes any gaps among those bytes, so call it before you copy them.
+    fn used_bytes(&self, py: Python, block: Object) -> PyResult<usize> {
+        let block = natural("block", block)?;
+        self.owners.iter().try_for_each(|owner| owner.check(py))?;
+        py.detach(|| self.own.used_bytes(block)).map_err(raise)
+    }
+
+    /// The name of its elements' type, such as "bfloat16", or None if they have not just one.
+    #[getter]
+    fn dtype(&self) -> Option<&str> {
+        match &self.types[..] {
+            [(name, _)] if name != UNKNOWN_TYPE => Some(name),
+            _ => None,
+        }
+    }
+
+    /// The GPU that holds its memory, or None for the host.
+    #[getter]
+    fn gpu(&self) -> Option<usize> {
+        self.gpu
+    }
+
+    /// How its blocks are packed, or None.
+    #[getter]
+    fn codec(&self) -> Option<String> {
+        self.own.codec().map(|codec| codec.to_string())
     }
 
     /// The bytes of a pool that `like` made, as `[blocks, block_bytes]`, for any `from_dlpack`.
@@ -219,6 +278,7 @@ impl Pool {
     }
 
     fn __repr__(&self, py: Python) -> PyResult<String> {
-        Ok(format!("Pool('{}' on {}, {})", self.own.layout(), place(self.gpu), self.shape(py)?))
+        let form = self.codec().unwrap_or_else(|| format!("'{}'", self.own.layout()));
+        Ok(format!("Pool({form} on {}, {})", place(self.gpu), self.shape(py)?))
     }
 }

@@ -157,11 +157,17 @@ impl Call<'_, '_> {
 
     /// Movement converts nothing, so bits of another float type become other numbers.
     fn warn_of_mixed_types(&self, py: Python) -> PyResult<()> {
-        let [src, dst] = self.pools.map(|pool| &pool.float_types);
+        let [src, dst] = self.pools.map(|pool| &pool.types);
         let mut pairs = src.iter().flat_map(|from| dst.iter().map(move |to| (from, to)));
         match pairs.find(|(from, to)| {
-            from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
+            let are_floats = from.0.contains("float") && to.0.contains("float");
+            are_floats && from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
         }) {
+            Some(((from, _), (to, _))) if self.pools.iter().any(|pool| pool.is_packed()) => {
+                Err(pyo3::exceptions::PyTypeError::new_err(format!(
+                    "the source holds {from} and the destination {to}, but to pack or unpack they must hold one type"
+                )))
+            }
             Some(((from, _), (to, _))) => warn(
                 py,
                 1,

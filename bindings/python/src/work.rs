@@ -88,7 +88,8 @@ impl Plan {
         self.written.iter().try_for_each(|owner| owner.mark_written(py))
     }
 
-    /// Raises `IndexError` if a finished run has skipped an id that lay on the GPU.
+    /// Raises `IndexError` if a finished run has skipped an id that lay on the GPU, and `ValueError`
+    /// if it has met a packed block that it cannot unpack.
     fn check_ids(&self) -> PyResult<()> {
         self.plan.check_ids().map_err(raise)
     }

@@ -69,7 +69,8 @@ fn conversion(
     pool: &Pool,
     stored_bytes: usize,
 ) -> PyResult<Conversion> {
-    let stored = pool.float_types.iter().filter(|(_, bytes)| *bytes == stored_bytes);
+    let stored =
+        pool.types.iter().filter(|(name, bytes)| name.contains("float") && *bytes == stored_bytes);
     let stored = Vec::from_iter(stored.map(|(name, _)| name.as_str()));
     let from = match found.as_deref() {
         Some(found) if stored.contains(&found) => return Ok(None),

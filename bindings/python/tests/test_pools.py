@@ -139,7 +139,7 @@ def test_a_buffer_outlives_its_pool_and_may_be_the_callers():
         ({"buffer": noise(4, 16)[:, ::2]}, ValueError, "must be contiguous"),
         ({"buffer": [0]}, TypeError, "buffer is of type list"),
         ({"blocks": 2**31}, kvferry.RangeError, "blocks is 2147483648"),
-        ({"codec": "int8"}, ValueError, "codec is 'int8', but must be None"),
+        ({"codec": "zip"}, ValueError, "the codec is `zip`, but must be"),
     ],
 )
 def test_bad_pools_like_another(arguments, error, complaint):

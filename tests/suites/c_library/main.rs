@@ -70,6 +70,7 @@ fn main() -> ExitCode {
         trial("mixed_pools_on_the_cpu".into(), true, move || {
             pools::mixed_pools(ours, &Device::cpu())
         }),
+        trial("packing_on_the_cpu".into(), true, move || pools::packing(ours, &Device::cpu())),
         trial("bad_pool_arguments".into(), true, move || pools::bad_arguments(ours)),
     ];
     if mode == "no-gpu" {
@@ -81,6 +82,7 @@ fn main() -> ExitCode {
         trials.push(trial("mixed_pools_on_the_gpu".into(), has_gpu, move || {
             pools::mixed_pools(ours, &gpu())
         }));
+        trials.push(trial("packing".into(), has_gpu, move || pools::packing(ours, &gpu())));
         trials.push(trial("writes".into(), has_gpu, move || pools::writes(ours, &gpu())));
         trials.push(trial("knows_the_batch_call".into(), has_gpu, move || {
             assert_eq!(has_batch, gpu().info().unwrap().has_batch_copy);

@@ -143,6 +143,65 @@ pub fn transfers(library: &Library, device: &Device) {
     check(src.send("kvferry_transfer_tokens", &dst, [&[1, -1], &[6, 0]], &options), &[(24, 96)]);
 }
 
+pub fn packing(library: &Library, device: &Device) {
+    const BF16: i32 = 2;
+    let ordinal = device.info().map_or(-1, |info| info.ordinal as i32);
+    let places = if ordinal < 0 { [Place::Pageable; 2] } else { [Place::Device, Place::Pinned] };
+    let [from, to] = [(); 2].map(|()| Arena::new(device, places[0], BYTES));
+    let [src, dst] = [&from, &to].map(|arena| {
+        Pool::new(library, ordinal, c"block token head dim", &[], arena.memory()).unwrap()
+    });
+    // SAFETY: the functions have these types, and the arenas outlive the pools.
+    unsafe {
+        let size = library
+            .function::<unsafe extern "C" fn(Address, *const c_char, i32, &mut usize) -> i32>(
+                "kvferry_pool_packed_block_bytes",
+            );
+        let create = library.function::<unsafe extern "C" fn(
+            Address,
+            *const c_char,
+            i32,
+            usize,
+            *mut u8,
+            usize,
+            &mut Address,
+        ) -> i32>("kvferry_pool_create_packed");
+        let used = library.function::<unsafe extern "C" fn(Address, usize, &mut usize) -> i32>(
+            "kvferry_pool_used_bytes",
+        );
+        let check = library.function::<unsafe extern "C" fn(Address) -> i32>("kvferry_pool_check");
+        let (mut bytes, mut packed) = (0, Pool(library, 0));
+        assert_ne!(size(src.1, c"zip".as_ptr(), BF16, &mut bytes), 0);
+        assert_eq!(size(src.1, c"lossless".as_ptr(), BF16, &mut bytes), 0);
+        let stored = Arena::new(device, places[1], bytes);
+        assert_eq!(
+            create(
+                src.1,
+                c"lossless".as_ptr(),
+                BF16,
+                1,
+                stored.memory().as_ptr(),
+                bytes,
+                &mut packed.1
+            ),
+            0
+        );
+        let unpack = || {
+            let code = packed.send("kvferry_transfer", &dst, [&[0], &[1]], null());
+            device.legacy_stream().iter().for_each(|stream| stream.synchronize().unwrap());
+            code | check(packed.1)
+        };
+        assert_eq!(src.send("kvferry_transfer", &packed, [&[3], &[0]], null()) | unpack(), 0);
+        to.assert_received(&from, &[Piece { src: 96, dst: 32, bytes: 32 }], "unpacked");
+        assert_eq!((used(packed.1, 0, &mut bytes), bytes), (0, 32 + 2 * 1568));
+
+        device.write(stored.at(4, 1), &[9]).unwrap();
+        assert_ne!(unpack(), 0);
+        assert!(library.text("kvferry_last_error").contains("the version in the packed block"));
+        assert_eq!(check(packed.1), 0);
+    }
+}
+
 /// Two layers of different strides, joined with a third array, go to stored blocks.
 pub fn mixed_pools(library: &Library, device: &Device) {
     let ordinal = device.info().map_or(-1, |info| info.ordinal as i32);
