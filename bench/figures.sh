@@ -41,6 +41,8 @@ for script in pools neighbours stalls call_cost write cliffs sweep \
     vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
     measure $script python3 bench/peers/$script.py
 done
+measure packing-quality python3 bench/peers/packing_quality.py --save "$out/kv.pt"
+measure packing python3 bench/peers/packing.py "$out/kv.pt"
 measure llama python3 bindings/python/examples/offload_llama.py
 measure kvbm-permute $bench permute --reference $ours --num-blocks 32 --iters 11
 measure kvbm-copy $bench peers --reference $ours --iters 5

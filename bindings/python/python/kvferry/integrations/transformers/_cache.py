@@ -151,7 +151,7 @@ class OffloadedCache(DynamicCache):
 
     def __init__(self, config: Any, codec: None = None) -> None:
         if codec is not None:
-            raise ValueError(f"codec is {codec!r}, but must be None: there are no codecs yet")
+            raise ValueError(f"codec is {codec!r}, but must be None: this cache does not pack")
         for owner, name, expected in [
             (DynamicLayer, "update", "self, key_states, value_states, args, kwargs"),
             (DynamicLayer, "get_mask_sizes", "self, query_length"),
