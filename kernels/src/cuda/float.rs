@@ -75,3 +75,23 @@ pub fn unpack(is_bf16: bool, reg: u32) -> f32 {
         false => pure!("{{ .reg .b16 h; cvt.u16.u32 h, {1}; cvt.f32.f16 {0}, h; }}", reg),
     }
 }
+
+/// Two 16-bit floats with each infinity made a NaN.
+#[inline(always)]
+pub fn finite_pair<const BF16: bool>(pair: u32) -> u32 {
+    match BF16 {
+        true => pure!("fma.rn.bf16x2 {0}, {1}, {2}, {1};", pair, 0u32),
+        false => pure!("fma.rn.f16x2 {0}, {1}, {2}, {1};", pair, 0u32),
+    }
+}
+
+/// The greater, or the lesser, in each half of two pairs of 16-bit floats. A NaN is passed over.
+#[inline(always)]
+pub fn pick_pair<const BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
+    match (BF16, is_greater) {
+        (true, true) => pure!("max.bf16x2 {}, {}, {};", a, b),
+        (true, false) => pure!("min.bf16x2 {}, {}, {};", a, b),
+        (false, true) => pure!("max.f16x2 {}, {}, {};", a, b),
+        (false, false) => pure!("min.f16x2 {}, {}, {};", a, b),
+    }
+}

@@ -1,7 +1,7 @@
 //! Conversions between float types. All round to nearest even, and those to FP8 saturate.
 
 #[cfg(target_arch = "nvptx64")]
-use crate::cuda::float::fma;
+pub use crate::cuda::float::{finite_pair, fma, pick_pair};
 
 pub const F16: u32 = 1;
 pub const BF16: u32 = 2;
@@ -67,8 +67,25 @@ impl Divider {
 }
 
 #[cfg(not(target_arch = "nvptx64"))]
-fn fma(a: f32, b: f32, c: f32) -> f32 {
+pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     (f64::from(a) * f64::from(b) + f64::from(c)) as f32
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub fn finite_pair<const IS_BF16: bool>(pair: u32) -> u32 {
+    let infinity = if IS_BF16 { 0x7f80 } else { 0x7c00 };
+    let half = |shift: u32| if pair >> shift & infinity == infinity { 0x7fff << shift } else { 0 };
+    pair | half(0) | half(16)
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub fn pick_pair<const IS_BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
+    let half = |shift: u32| {
+        let [ours, theirs] = [a, b].map(|pair| unpack(IS_BF16, pair >> shift));
+        let is_beaten = ours.is_nan() || if is_greater { theirs > ours } else { theirs < ours };
+        (if is_beaten { b } else { a }) & 0xffff << shift
+    };
+    half(0) | half(16)
 }
 
 /// Two values in the low 16 bits, the first lowest.

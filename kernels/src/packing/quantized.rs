@@ -4,7 +4,7 @@ use core::array::from_fn;
 
 use super::simt::{Global, PerLane, Vector, each, in_plane, permute, reduce};
 use super::tiles::Rows;
-use crate::elementwise::floats::{pack, unpack};
+use crate::elementwise::floats::{finite_pair, fma, pack, pick_pair, unpack};
 
 /// The bits in which the lanes that share tokens differ, and those of the lanes that share channels.
 const ALONG_TOKEN: u32 = 0b00111;
@@ -13,17 +13,41 @@ const ALONG_CHANNEL: u32 = 0b11000;
 const ROUNDER: f32 = 12_582_912.0;
 const INT8_NAN: u32 = 0x80;
 
-type Values = [[f32; 8]; 4];
-
 /// Infinities become NaN, which `min` and `max` pass over.
 #[inline(always)]
-fn widen<const IS_BF16: bool>(rows: &Rows) -> Values {
-    from_fn(|row| {
+fn finite<const IS_BF16: bool>(rows: &PerLane<Rows>) -> PerLane<Rows> {
+    each(|own, _| rows[own].map(|row| row.map(finite_pair::<IS_BF16>)))
+}
+
+/// Value `at` of some pairs.
+#[inline(always)]
+fn value<const IS_BF16: bool>(pairs: &[u32], at: usize) -> f32 {
+    unpack(IS_BF16, pairs[at / 2] >> (at % 2 * 16))
+}
+
+/// The greatest or the least value of each of a lane's 4 tokens, in pairs.
+#[inline(always)]
+fn token_ends<const IS_BF16: bool>(rows: &PerLane<Rows>, is_greatest: bool) -> PerLane<[u32; 2]> {
+    let pick = |a, b| pick_pair::<IS_BF16>(is_greatest, a, b);
+    let own = each(|own, _| {
+        let rows = rows[own].map(|[a, b, c, d]| pick(pick(a, b), pick(c, d)));
         from_fn(|at| {
-            let value = unpack(IS_BF16, rows[row][at / 2] >> (at % 2 * 16));
-            value + value * 0.0
+            let (first, second) = (rows[2 * at], rows[2 * at + 1]);
+            pick(permute::<0x5410>(first, second), permute::<0x7632>(first, second))
         })
-    })
+    });
+    reduce::<ALONG_TOKEN, 2>(own, |_, a, b| pick(a, b))
+}
+
+/// The same of each of its 8 channels.
+#[inline(always)]
+fn channel_ends<const IS_BF16: bool>(rows: &PerLane<Rows>, is_greatest: bool) -> PerLane<[u32; 4]> {
+    let pick = |a, b| pick_pair::<IS_BF16>(is_greatest, a, b);
+    let own = each(|own, _| {
+        let [a, b, c, d] = rows[own];
+        from_fn(|at| pick(pick(a[at], b[at]), pick(c[at], d[at])))
+    });
+    reduce::<ALONG_CHANNEL, 4>(own, |_, a, b| pick(a, b))
 }
 
 #[inline(always)]
@@ -52,19 +76,18 @@ fn to_float(bytes: u32, at: usize, bias: f32) -> f32 {
 
 #[inline(always)]
 pub fn pack_int8<const IS_BF16: bool>(memory: &mut impl Global, rows: &PerLane<Rows>, tile: u64) {
-    let values = each(|own, _| widen::<IS_BF16>(&rows[own]));
-    let largest = each(|own, _| {
-        from_fn(|row| (0..8).fold(0f32, |most, at| most.max(values[own][row][at].abs())).to_bits())
-    });
-    let largest = reduce::<ALONG_TOKEN, 4>(largest, |_, a, b| a.max(b));
+    let rows = finite::<IS_BF16>(rows);
+    let magnitudes = each(|own, _| rows[own].map(|row| row.map(|pair| pair & 0x7fff_7fff)));
+    let largest = token_ends::<IS_BF16>(&magnitudes, true);
     each(|own, lane| {
         // Rounded up to a bf16, so that no code passes 127.
-        let scales = largest[own].map(|most| {
-            ((f32::from_bits(most) * (1.0 / 127.0)).max(f32::MIN_POSITIVE).to_bits() + 0xffff) >> 16
+        let scales: [_; 4] = from_fn(|row| {
+            let step = value::<IS_BF16>(&largest[own], row) * (1.0 / 127.0);
+            (step.max(f32::MIN_POSITIVE).to_bits() + 0xffff) >> 16
         });
         let inverses = scales.map(|scale| 1.0 / f32::from_bits(scale << 16));
         let code = |row: usize, at: usize| {
-            let scaled = values[own][row][at] * inverses[row];
+            let scaled = value::<IS_BF16>(&rows[own][row], at) * inverses[row];
             (scaled + ROUNDER).max(ROUNDER - INT8_NAN as f32).to_bits()
         };
         for plane in 0..2 {
@@ -115,41 +138,27 @@ impl Levels {
     }
 }
 
-/// Of a lane's `GROUPS` tokens or channels, each of which has `value(group, 0..32 / GROUPS)`.
+/// Each group's least and greatest value, as they are stored.
 #[inline(always)]
-fn find_ends<const IS_BF16: bool, const LANE_BITS: u32, const GROUPS: usize>(
-    value: impl Fn(usize, usize, usize) -> f32,
-) -> PerLane<[u32; GROUPS]> {
-    let [least, greatest] = [f32::INFINITY, f32::NEG_INFINITY].map(|none| {
-        let pick = |a: f32, b: f32| if none > 0.0 { a.min(b) } else { a.max(b) };
-        let own = each(|own, _| {
-            from_fn(|group| {
-                (0..32 / GROUPS).fold(none, |end, at| pick(end, value(own, group, at))).to_bits()
-            })
-        });
-        reduce::<LANE_BITS, GROUPS>(own, |_, a, b| {
-            pick(f32::from_bits(a), f32::from_bits(b)).to_bits()
-        })
-    });
-    each(|own, _| {
-        from_fn(|group| {
-            // Devices differ in which zero `min` gives, and adding 0 leaves just one.
-            let [low, high] = [least, greatest].map(|ends| f32::from_bits(ends[own][group]) + 0.0);
-            if low <= high { pack::<IS_BF16>(low, high) } else { 0 }
-        })
+fn stored_ends<const IS_BF16: bool, const GROUPS: usize>(pairs: [&[u32]; 2]) -> [u32; GROUPS] {
+    from_fn(|group| {
+        // Devices differ in which zero `min` gives, and adding 0 leaves just one.
+        let [low, high] = pairs.map(|pairs| value::<IS_BF16>(pairs, group) + 0.0);
+        if low <= high { pack::<IS_BF16>(low, high) } else { 0 }
     })
 }
 
 #[inline(always)]
 fn encode<const IS_BF16: bool, const GROUPS: usize>(
-    values: &Values,
+    rows: &Rows,
     ends: [u32; GROUPS],
     group: impl Fn(usize, usize) -> usize,
 ) -> Vector {
     let levels = ends.map(Levels::new::<IS_BF16>);
     let inverses = levels.map(|levels| 1.0 / levels.half_step);
     let code = |row: usize, at: usize| {
-        let above = values[row][at] * 0.5 - levels[group(row, at)].half_least;
+        // Halving is exact, so this rounds as the two steps would.
+        let above = fma(value::<IS_BF16>(&rows[row], at), 0.5, -levels[group(row, at)].half_least);
         (above * inverses[group(row, at)] + ROUNDER).max(ROUNDER).to_bits()
     };
     from_fn(|row| low_bytes(|at| code(row, at)) | low_bytes(|at| code(row, 4 + at)) << 4)
@@ -169,22 +178,24 @@ pub fn pack_int4<const IS_BF16: bool>(
     tile: u64,
     is_keys: bool,
 ) {
-    let values = each(|own, _| widen::<IS_BF16>(&rows[own]));
+    let rows = finite::<IS_BF16>(rows);
     if is_keys {
-        let ends = find_ends::<IS_BF16, ALONG_CHANNEL, 8>(|own, at, row| values[own][row][at]);
+        let [least, greatest] = [false, true].map(|end| channel_ends::<IS_BF16>(&rows, end));
         each(|own, lane| {
-            let codes = encode::<IS_BF16, 8>(&values[own], ends[own], |_, at| at);
+            let ends = stored_ends::<IS_BF16, 8>([&least[own], &greatest[own]]);
+            let codes = encode::<IS_BF16, 8>(&rows[own], ends, |_, at| at);
             memory.write_vector(in_plane(tile, 0, lane), codes, true);
-            let half = from_fn(|at| if lane < 8 { ends[own][at] } else { ends[own][4 + at] });
+            let half = from_fn(|at| if lane < 8 { ends[at] } else { ends[4 + at] });
             let place = int4_ends(tile, true, lane) + u64::from(lane / 8 * 16);
             memory.write_vector(place, half, lane < 16);
         });
     } else {
-        let ends = find_ends::<IS_BF16, ALONG_TOKEN, 4>(|own, row, at| values[own][row][at]);
+        let [least, greatest] = [false, true].map(|end| token_ends::<IS_BF16>(&rows, end));
         each(|own, lane| {
-            let codes = encode::<IS_BF16, 4>(&values[own], ends[own], |row, _| row);
+            let ends = stored_ends::<IS_BF16, 4>([&least[own], &greatest[own]]);
+            let codes = encode::<IS_BF16, 4>(&rows[own], ends, |row, _| row);
             memory.write_vector(in_plane(tile, 0, lane), codes, true);
-            memory.write_vector(int4_ends(tile, false, lane), ends[own], lane % 8 == 0);
+            memory.write_vector(int4_ends(tile, false, lane), ends, lane % 8 == 0);
         });
     }
 }
