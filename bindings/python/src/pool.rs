@@ -73,6 +73,10 @@ impl Pool {
         self.own.codec().is_some()
     }
 
+    pub fn is_lossy(&self) -> bool {
+        self.own.codec().is_some_and(|codec| codec != Codec::Lossless)
+    }
+
     /// How to pack its blocks with `codec`.
     fn packing(&self, codec: Option<&str>) -> PyResult<Option<(Codec, Element)>> {
         let Some(codec) = codec.map(str::parse).transpose().map_err(raise)? else {

@@ -158,10 +158,14 @@ impl Call<'_, '_> {
     /// Movement converts nothing, so bits of another float type become other numbers.
     fn warn_of_mixed_types(&self, py: Python) -> PyResult<()> {
         let [src, dst] = self.pools.map(|pool| &pool.types);
+        let is_lossy = self.pools.iter().any(|pool| pool.is_lossy());
         let mut pairs = src.iter().flat_map(|from| dst.iter().map(move |to| (from, to)));
         match pairs.find(|(from, to)| {
-            let are_floats = from.0.contains("float") && to.0.contains("float");
-            are_floats && from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
+            // Integers can carry the bits of floats, but rounding them as floats would be a mistake.
+            let are_numbers = [from, to]
+                .iter()
+                .all(|(name, _)| name.contains("float") || (is_lossy && name.contains("int")));
+            are_numbers && from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
         }) {
             Some(((from, _), (to, _))) if self.pools.iter().any(|pool| pool.is_packed()) => {
                 Err(pyo3::exceptions::PyTypeError::new_err(format!(

@@ -197,6 +197,8 @@ def test_types_are_checked():
         ).block_bytes("int8")
     with pytest.raises(TypeError, match="holds float16 and the destination bfloat16"):
         unpack(pack(halves, "int8")[0], halves.astype(BF16))
+    with pytest.raises(TypeError, match="holds float16 and the destination int16"):
+        unpack(pack(halves, "int8")[0], halves.view(np.int16))
 
 
 @pytest.mark.parametrize("codec", ["lossless", "int8", "int4"])

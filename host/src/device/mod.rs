@@ -117,6 +117,7 @@ impl Device {
     /// Loads the kernels that move blocks and tokens, which the first plan to need each would do.
     ///
     /// Loading a kernel waits for every stream of the GPU, so an engine calls this as it starts.
+    /// To load a codec's kernels, plan a transfer to a packed pool and one from it.
     pub fn load_kernels(&self) -> Result<()> {
         use kvferry_kernels::movement::{GATHER, PAIRS, STRIDED, STRIDED_BY_LINES};
         // Tables are uploaded as a pair.

@@ -14,11 +14,6 @@ use crate::exec::plan::Summary;
 use crate::types::packed_format::check_header;
 use crate::{Error, Options, Plan, Pool, Result, Route};
 
-/// A warp has one tile in flight, so it takes this many SMs to fill the link.
-const LINK_SMS: u32 = 16;
-/// Work up to this size is over in microseconds, so it gets a warp for each tile.
-const UNCAPPED_BYTES: u64 = 4 << 20;
-
 /// Between two packed pools, whole blocks move as bytes.
 pub fn check_as_they_are([src, dst]: [&Packed; 2], request: &Request) -> Result<()> {
     packing::check_request(request)?;
@@ -84,8 +79,8 @@ pub fn plan(
             Plan::new(device, summary, Arc::new(PackedCpu::new(&work, spans)))
         }
         Route::Kernel => {
-            let crosses_link = kinds[0].and(kinds[1]).has_host() && bytes > UNCAPPED_BYTES;
-            let max_sms = options.max_sms.or(crosses_link.then_some(LINK_SMS));
+            let own_limit = || work.max_sms(kinds, device.hardware()?);
+            let max_sms = options.max_sms.or_else(own_limit);
             let (mut program, stages) = work.program(Target::Kernel, max_sms);
             for stage in stages {
                 program.launches.extend(stage.launches(0..work.pairs, 0, max_sms));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::footprint::Footprint;
 use super::strided::Bases;
 use crate::types::memory::Base;
-use crate::types::ranges::{hull, intersect};
+use crate::types::ranges::{hull, intersect, join_sorted};
 use crate::{Axis, Layout, Shape};
 
 #[derive(Clone, Debug)]
@@ -33,11 +33,7 @@ impl Geometry {
             bases.iter().map(|base| base.address..base.address + part_bytes).collect();
         ranges.sort_unstable_by_key(|range| range.start);
         let mut parts_are_apart = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
-        ranges.dedup_by(|next, joined| {
-            let touches = next.start <= joined.end;
-            joined.end = if touches { next.end } else { joined.end };
-            touches
-        });
+        join_sorted(&mut ranges);
 
         let mut geometry = Self { ranges, ..Self::unbound(layout, Bases::listed(&bases)) };
         // Equally spaced parts need no table, and may interleave, as views of one tensor do.

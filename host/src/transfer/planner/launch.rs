@@ -79,6 +79,11 @@ impl Cut {
     }
 }
 
+/// The SMs that fill this GPU's link, if `sms` fill PCIe 5.
+pub fn link_sms(hardware: Hardware, sms: u32) -> u32 {
+    sms * if hardware.has_fast_link { FAST_LINK_FACTOR } else { 1 }
+}
+
 impl Budget {
     pub fn new(hardware: Hardware, max_sms: Option<u32>, [src, dst]: [MemoryKinds; 2]) -> Self {
         let crosses_link = src.and(dst).has_host();
@@ -112,9 +117,8 @@ impl Budget {
         Self { max_sms: (sms < self.hardware.sms).then_some(sms), ..self }
     }
 
-    /// `sms` fill PCIe 5.
     fn filling_link(self, sms: u32) -> Self {
-        self.with_sms(sms * if self.hardware.has_fast_link { FAST_LINK_FACTOR } else { 1 })
+        self.with_sms(link_sms(self.hardware, sms))
     }
 
     pub fn by_layer(self, is_by_layer: bool) -> Self {

@@ -119,10 +119,10 @@ impl Work {
         }
 
         let mut stages = Vec::new();
-        for groups in &self.stages {
+        for (number, groups) in self.stages.iter().enumerate() {
             let mut stage = Stage { kernels: Vec::new(), ranges: Vec::new() };
             if let Target::Staged { with_overflows } = target {
-                stage.ranges = super::sections::ranges(groups, with_overflows);
+                stage.ranges = self.staged_ranges(with_overflows)[number].clone();
                 for at in 0..1 + usize::from(with_overflows) {
                     (shared.id_strides[at], shared.position_strides[at]) = (0, stage.slot_bytes());
                 }

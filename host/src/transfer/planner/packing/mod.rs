@@ -4,11 +4,13 @@ mod launches;
 mod sections;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 pub use launches::{Stage, Target};
 use sections::Group;
 
 use super::ids::{self, HostIds};
+use super::launch::link_sms;
 use super::request::Request;
 use super::route::{self, Choice};
 use super::views::Views;
@@ -24,6 +26,10 @@ use crate::{Error, Options, Result, Route, Shape};
 const SMALL_STAGED_TOTAL: u64 = 16 << 20;
 /// From these lengths, DMAs in a batch and DMAs in a loop are faster than a kernel across the link.
 const LONG_DMAS: [u64; 2] = [128 << 10, 2 << 20];
+/// A warp has one tile in flight, so it takes this many SMs to fill the link.
+const LINK_SMS: u32 = 16;
+/// Work up to this size is over in microseconds, so it gets a warp for each tile.
+const UNCAPPED_BYTES: u64 = 4 << 20;
 
 /// A packed pool, as the planner sees it.
 pub struct Packed<'a> {
@@ -46,6 +52,8 @@ pub struct Work {
     pub pairs: usize,
     request: Request,
     limits: [u32; 2],
+    /// Without the overflows, and with them.
+    staged_ranges: [OnceLock<Vec<Vec<Range<u64>>>>; 2],
 }
 
 /// Refuses what no transfer of a packed pool can do.
@@ -103,6 +111,7 @@ pub fn plan(plain: &Views, packed: &Packed, packed_side: usize, request: &Reques
         pairs,
         request: request.clone(),
         limits,
+        staged_ranges: Default::default(),
     })
 }
 
@@ -118,8 +127,20 @@ impl Work {
     }
 
     /// What a DMA must take of each packed block, for each stage.
-    fn staged_ranges(&self, with_overflows: bool) -> Vec<Vec<Range<u64>>> {
-        self.stages.iter().map(|groups| sections::ranges(groups, with_overflows)).collect()
+    fn staged_ranges(&self, with_overflows: bool) -> &[Vec<Range<u64>>] {
+        self.staged_ranges[usize::from(with_overflows)].get_or_init(|| {
+            self.stages.iter().map(|groups| sections::ranges(groups, with_overflows)).collect()
+        })
+    }
+
+    fn bytes(&self) -> u64 {
+        self.sizes().map(|(bytes, _)| bytes).sum()
+    }
+
+    /// The most SMs for the kernel route.
+    pub fn max_sms(&self, kinds: [MemoryKinds; 2], hardware: Hardware) -> Option<u32> {
+        let crosses_link = kinds[0].and(kinds[1]).has_host() && self.bytes() > UNCAPPED_BYTES;
+        crosses_link.then(|| link_sms(hardware, LINK_SMS))
     }
 
     /// Why it cannot be staged, if it cannot.
@@ -177,7 +198,7 @@ impl Work {
             Route::Staged => self.staging_obstacle(kinds, options),
             _ => Some("the copy engines cannot pack or unpack"),
         };
-        let is_large = self.sizes().map(|(bytes, _)| bytes).sum::<u64>() >= SMALL_STAGED_TOTAL;
+        let is_large = self.bytes() >= SMALL_STAGED_TOTAL;
         let (route, reason) = match options.route {
             Route::Auto if is_on_host && has_host_ids => (Route::Cpu, "both pools are on the host"),
             Route::Auto if Self::kernel_obstacle(kinds).is_some() => {

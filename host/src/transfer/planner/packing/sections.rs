@@ -11,6 +11,7 @@ use crate::transfer::planner::strided::Bases;
 use crate::transfer::planner::views::{View, Views};
 use crate::types::memory::Base;
 use crate::types::packed_format::{Format, Half, Layer};
+use crate::types::ranges::join_sorted;
 use crate::{Axis, Codec, Error, Result, Shape, Side};
 
 /// What the sections of one launch share.
@@ -229,13 +230,14 @@ fn start_of(view: &View, position: [usize; 3]) -> (u32, Base) {
 /// The bytes of a packed block that `groups` touch, sorted and joined.
 pub fn ranges(groups: &[Group], with_overflows: bool) -> Vec<Range<u64>> {
     let (mut ranges, places) =
-        (Vec::<Range<usize>>::new(), groups.iter().flat_map(|group| &group.places));
+        (Vec::<Range<u64>>::new(), groups.iter().flat_map(|group| &group.places));
     // Most come in order, so joining them here leaves few to sort.
-    let mut add = |range: Range<usize>| match ranges.last_mut() {
-        Some(last) if last.start <= range.start && range.start <= last.end => {
-            last.end = last.end.max(range.end)
+    let mut add = |Range { start, end }: Range<usize>| {
+        let (start, end) = (start as u64, end as u64);
+        match ranges.last_mut() {
+            Some(last) if (last.start..=last.end).contains(&start) => last.end = last.end.max(end),
+            _ => ranges.extend((start != end).then_some(start..end)),
         }
-        _ => ranges.extend((!range.is_empty()).then_some(range)),
     };
     for Place { section, tiles, .. } in places.clone() {
         add(section.header_offset as usize..(section.header_offset + HEADER_BYTES) as usize);
@@ -243,10 +245,6 @@ pub fn ranges(groups: &[Group], with_overflows: bool) -> Vec<Range<u64>> {
     }
     places.filter(|_| with_overflows).for_each(|place| add(place.overflows.clone()));
     ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, joined| {
-        let touches = next.start <= joined.end;
-        joined.end = if touches { next.end.max(joined.end) } else { joined.end };
-        touches
-    });
-    ranges.into_iter().map(|range| range.start as u64..range.end as u64).collect()
+    join_sorted(&mut ranges);
+    ranges
 }
