@@ -7,6 +7,7 @@ mod input;
 mod kv;
 mod machine;
 mod model;
+mod packing;
 mod peers;
 mod permute;
 mod pitched;

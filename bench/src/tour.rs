@@ -9,7 +9,7 @@ use kvferry::{AttentionShape, ConvKernel, ConvShape, Options, Route, Shape};
 use crate::machine::{Machine, skip_if_too_large};
 use crate::table::{Table, microseconds, rate, say, share, size, teraflops};
 use crate::workload::{Arrangement, Direction, Workload, label};
-use crate::{permute, pitched, transfer};
+use crate::{packing, permute, pitched, transfer};
 
 const WARMUP: usize = 2;
 const ROUNDS: usize = 9;
@@ -32,9 +32,8 @@ pub fn run(machine: &Machine) -> Result<()> {
     if !machine.has_gpu() {
         say("Only host-to-host work can run. Every figure below is the CPU's.")?;
     }
-    say(
-        "Each copy is checked byte for byte. The ceiling is one contiguous copy of the same size.",
-    )?;
+    say("Each copy is checked byte for byte, and each codec against its error bound.\n\
+         The ceiling is one contiguous copy of as many unpacked bytes.")?;
     let table = Table::new(&[
         ("operation", -47),
         ("on", -3),
@@ -48,6 +47,7 @@ pub fn run(machine: &Machine) -> Result<()> {
     tour.permutes()?;
     tour.pitched_copies()?;
     tour.transfers()?;
+    tour.codecs()?;
     if machine.has_gpu() {
         tour.computations()
     } else {
@@ -130,6 +130,12 @@ impl Tour<'_> {
                 },
             );
         self.report("pitched", rows)
+    }
+
+    fn codecs(&self) -> Result<()> {
+        let measured = packing::measure(self.machine, &self.harness, TOKENS);
+        let rows = measured.map(|codecs| codecs.into_iter().flat_map(|(_, ways)| ways).collect());
+        self.report("packed transfer,", rows)
     }
 
     fn computations(&self) -> Result<()> {

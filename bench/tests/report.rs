@@ -96,6 +96,7 @@ fn json_has_a_version_and_every_route() {
     };
     let arguments = format!("report --json {QUICK}");
     assert_eq!(names(without_gpu(&arguments), 1), "cpu ceiling");
+    assert_eq!(names(without_gpu(&arguments), 2), "ceiling lossless int8 int4");
     assert_eq!(names(simulated("13000", &arguments), 1), "auto kernel loop batch staged ceiling");
 }
 

@@ -195,6 +195,25 @@ impl Survey<'_> {
         Ok(Section { title: "Bandwidth against piece size".into(), notes, charts })
     }
 
+    pub fn codecs(&self) -> Result<Option<Section>> {
+        let measured = crate::packing::measure(self.machine, &self.harness, self.tokens);
+        let Some(codecs) = skip_if_too_large("packing", measured)? else { return Ok(None) };
+        let mut chart = Chart::new("Unpacked bytes moved in a second", "direction", "GB/s");
+        for (way, name) in ["Offload, packing", "Load, unpacking"].into_iter().enumerate() {
+            let first = &codecs[0].1[way];
+            let ceiling = first.ceiling.gigabytes_per_second(first.bytes);
+            chart.add(CEILING, X::Case(name.into()), ceiling);
+            for (codec, ways) in &codecs {
+                chart.add(&codec.to_string(), X::Case(name.into()), rate(&ways[way]));
+            }
+        }
+        let note = format!(
+            "{} of Llama 3.1 70B's KV at TP 4, filled with normal values in bf16. The ceiling is one contiguous copy with no packing.",
+            size(codecs[0].1[0].bytes)
+        );
+        Ok(Some(Section { title: "Packing".into(), notes: vec![note], charts: vec![chart] }))
+    }
+
     pub fn neighbours(&self) -> Result<Option<Section>> {
         let routes = SM_BUDGETS.map(|sms| {
             [Route::Kernel, Route::Staged].map(|route| Options::new().route(route).max_sms(sms))

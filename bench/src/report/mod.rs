@@ -93,6 +93,7 @@ impl Arguments {
             sections.extend(survey.neighbours()?);
             sections.extend((!self.copies_only).then(|| survey.computations()).transpose()?);
         }
+        sections.extend(survey.codecs()?);
         Ok(sections)
     }
 }

@@ -10,6 +10,7 @@ mod floats;
 mod harness;
 mod neighbours;
 mod noise;
+mod packing;
 mod permute;
 mod pitched;
 mod planning;
