@@ -112,14 +112,21 @@ def random_caches(blocks: int, pages: Sequence[int], groups: Sequence[Sequence[A
 
 
 def make_spec(
-    caches: Any, chunks: int, per_chunk: int, settings: dict[str, Any], **fields: Any
+    caches: Any,
+    chunks: int,
+    per_chunk: int,
+    settings: dict[str, Any],
+    layer: str = "attn",
+    **fields: Any,
 ) -> Any:
     block_bytes = sum(each.page_size_bytes for each in caches.tensors)
     chunk_bytes = -(-block_bytes * per_chunk // 4096) * 4096
     groups = range(len(caches.group_data_refs))
     return OffloadingSpecFactory.create_spec(
         config.OffloadingConfig(
-            groups=tuple(config.OffloadingGroupConfig(16, (f"{each}",), each) for each in groups),
+            groups=tuple(
+                config.OffloadingGroupConfig(16, (f"{each}.{layer}",), each) for each in groups
+            ),
             worker_kv_bytes_per_block=block_bytes,
             enable_kv_cache_events=False,
             extra_config={"cpu_bytes_to_use": chunks * chunk_bytes, **settings},

@@ -72,9 +72,9 @@ def padded_batch():
     return {"input_ids": tokens.to(DEVICE), "attention_mask": (tokens != 0).long().to(DEVICE)}
 
 
-def check_generates_the_same(model, inputs, **settings):
+def check_generates_the_same(model, inputs, codec=None, **settings):
     settings |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    cache = OffloadedCache(model.config)
+    cache = OffloadedCache(model.config, codec)
     plain, ours = (
         model.generate(**inputs, **settings, **own) for own in ({}, {"past_key_values": cache})
     )
@@ -131,10 +131,41 @@ def test_a_prompts_cache_is_copied_edited_and_used_again(name):
     assert model(tokens, past_key_values=caches[1]).logits.allclose(model(tokens).logits, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["full", "sliding", "mla"])
+@pytest.mark.parametrize("how", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 5}])
+def test_lossless_packing_gives_the_same_tokens(name, how):
+    repeating = {"input_ids": torch.tensor([[5, 6, 7, 8] * 9], device=DEVICE)}
+    inputs = padded_batch() if "num_beams" in how else repeating
+    model = build(name, dtype=torch.bfloat16, attn_implementation="eager")
+    check_generates_the_same(model, inputs, "lossless", max_new_tokens=30, **how)
+
+
+@pytest.mark.parametrize(("codec", "gain", "error"), [("int8", 1.9, 0.05), ("int4", 3, 0.4)])
+def test_a_lossy_cache_is_smaller_and_rounds_each_token_once(codec, gain, error):
+    config = transformers.LlamaConfig(**SMALL)
+    plain, packed = OffloadedCache(config), OffloadedCache(config, codec)
+    states = torch.randn(2, 2, 8, 160, 128, generator=torch.Generator().manual_seed(0))
+    states, seen = states.half().to(DEVICE), []
+    for piece in states.split([37, 1, 10, 1, 111], dim=3):
+        plain.update(*piece, 0)
+        assert packed.update(*piece, 0)[1][:, :, -piece.shape[3] :].equal(piece[1])
+        seen.append(packed.layers[0].keys[:, :, :32].clone())
+    assert all(each.equal(seen[0]) for each in seen)
+    assert plain.host_bytes == states.nbytes >= gain * packed.host_bytes
+    twin, layer = copy.deepcopy(packed).layers[0], packed.layers[0]
+    assert twin.keys.equal(layer.keys)
+    layer.crop(-21)
+    layer.update(*states[..., :30, :])
+    assert 0 < (torch.stack([twin.keys, twin.values]) - states).abs().max() < error
+    assert layer.values[:, :, :128].equal(twin.values[:, :, :128])
+
+
 def test_misuse_is_named():
     model, tokens = build("full"), padded_batch()["input_ids"]
     with pytest.raises(ValueError, match="codec is 'zip'"):
         OffloadedCache(model.config, codec="zip")
+    with pytest.raises(TypeError, match="holds float32"):
+        model(tokens, past_key_values=OffloadedCache(model.config, "int8"))
     cache = OffloadedCache(model.config)
     with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):
         model(tokens, past_key_values=cache)

@@ -115,6 +115,44 @@ def test_a_bad_job_is_reported_and_writes_nothing(start, blocks, chunks, shift):
     assert finish(worker, 8)[8].success and not worker.get_finished()
 
 
+@pytest.mark.parametrize("per_chunk", [1, 3])
+@pytest.mark.parametrize(("codec", "gain", "error"), [("lossless", 0.9, 0), ("int8", 1.9, 1 / 125)])
+def test_packed_blocks_come_back_and_more_of_them_fit(codec, gain, error, per_chunk):
+    caches = random_caches(32, [262144, 262144, 18432], [[0, 1, 2], [2, 0]])
+    pages = [each.tensor.view(torch.bfloat16).normal_() for each in caches.tensors]
+    spec = make_spec(caches, 100, per_chunk, KVFERRY | {"codec": codec})
+    worker, expected = spec.get_worker(caches), [page[[1, 2, 3, 4, 9]].float() for page in pages]
+    host = np.from_dlpack(worker._groups[0]._host.buffer)
+    assert spec.num_chunks >= 100 * gain and host.nbytes <= spec.extra_config["cpu_bytes_to_use"]
+
+    chunks = [spec.num_chunks - 1, 5, 0, 7, 8][: 5 if per_chunk == 1 else 3]
+    worker.submit_store(0, *job(caches, [[1, 2, 3, 4], [9]], [1, 2], chunks))
+    assert finish(worker, 0)[0].success and worker.is_ready()
+    worker.submit_load(1, *job(caches, [[20, 7, 21, 22], [0]], [1, 2], chunks)[::-1])
+    assert finish(worker, 1)[1].success
+    for page, old in zip(pages, expected, strict=True):
+        found, old = page[[20, 7, 21, 22, 0]].view(-1, 64), old.view(-1, 64)
+        assert ((found - old).abs() <= error * old.abs().amax(1, keepdim=True)).all()
+    worker.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("settings", "layer", "page", "complaint"),
+    [
+        ({"codec": "int4"}, "attn", 4096, "must tell keys from values"),
+        ({"codec": ["int8"]}, "attn", 4096, "must be 'lossless' or 'int8'"),
+        ({"codec": "int8"}, "linear_attn", 4096, "only attention layers.* not 0.linear_attn"),
+        ({"codec": "lossless"}, "attn", 2112, "a page has 2112 bytes"),
+        ({"codec": "int8", "async_init": True}, "attn", 4096, "async_init"),
+        ({"codec": "int8", "spec_name": "KvferryTieringSpec"}, "attn", 4096, "with tiers"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused_at_start_up(settings, layer, page, complaint):
+    caches = random_caches(8, [page], [[0]])
+    with pytest.raises(ValueError, match=complaint):
+        make_spec(caches, 4, 1, KVFERRY | settings, layer).get_worker(caches)
+
+
 def test_the_tiers_behind_the_host_see_what_was_stored():
     caches = random_caches(8, [4096] * 2, [[0, 1]])
     spec = make_spec(caches, 4, 1, KVFERRY | {"spec_name": "KvferryTieringSpec"})

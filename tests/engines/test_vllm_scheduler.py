@@ -38,12 +38,12 @@ class StandIn(torch.nn.Module):
 
 
 class Engine:
-    def __init__(self, folder):
+    def __init__(self, folder, settings):
         ModelRegistry.register_model("StandIn", StandIn)
         transformers.LlamaConfig(architectures=["StandIn"], num_hidden_layers=2).save_pretrained(
             folder
         )
-        settings = vllm_setup.KVFERRY | {"cpu_bytes_to_use": 1 << 22}
+        settings = vllm_setup.KVFERRY | settings | {"cpu_bytes_to_use": 1 << 22}
         transfer = KVTransferConfig(
             kv_connector="OffloadingConnector",
             kv_role="kv_both",
@@ -54,11 +54,12 @@ class Engine:
             skip_tokenizer_init=True,
             block_size=TOKENS,
             max_model_len=160,
+            dtype="bfloat16",
             kv_transfer_config=transfer,
         ).create_engine_config()
         config.cache_config.num_gpu_blocks, config.cache_config.kv_cache_layout = BLOCKS, "LBHNC"
         spec = interface.AttentionSpec(
-            block_size=TOKENS, num_kv_heads=2, head_size=8, dtype=torch.bfloat16
+            block_size=TOKENS, num_kv_heads=2, head_size=16, dtype=torch.bfloat16
         )
         manager = interface.ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
         layers = [dict.fromkeys(LAYERS, interface.KVCacheLayerConfig(manager, spec))]
@@ -117,8 +118,9 @@ class Engine:
 
 
 @pytest.mark.usefixtures("one_rank")
-def test_a_prefix_that_the_gpu_has_lost_comes_back_from_the_host(tmp_path):
-    engine, prefix = Engine(tmp_path), list(range(4 * TOKENS))
+@pytest.mark.parametrize("settings", [{}, {"codec": "lossless"}])
+def test_a_prefix_that_the_gpu_has_lost_comes_back_from_the_host(tmp_path, settings):
+    engine, prefix = Engine(tmp_path, settings), list(range(4 * TOKENS))
     assert type(engine.connector.connector_worker.worker).__module__ == "kvferry.integrations.vllm"
     assert engine.serve("first", [*prefix, 5]) == []
     # This one takes every block of the GPU.

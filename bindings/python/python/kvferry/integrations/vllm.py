@@ -2,6 +2,7 @@
 
 In `kv_connector_extra_config`, give `"spec_module_path": "kvferry.integrations.vllm"` and
 `"spec_name": "KvferrySpec"`, or `"KvferryTieringSpec"` in place of `TieringOffloadingSpec`.
+`KvferrySpec` also takes `"codec"`, which is "lossless" or "int8".
 """
 
 from ._compatibility import IncompatibleEngine, check_parameters, check_version
@@ -9,6 +10,7 @@ from ._compatibility import IncompatibleEngine, check_parameters, check_version
 check_version("vllm")
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,10 +26,14 @@ from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 import kvferry
 
+from . import _vllm_packing
+
 __all__ = ["KvferrySpec", "KvferryTieringSpec"]
 
 # vLLM shows only the loggers below its own.
 _logger = init_logger(f"vllm.{__name__}")
+
+_Pools = tuple[kvferry.Pool, kvferry.Pool]
 
 
 class _Rows(NamedTuple):
@@ -48,36 +54,39 @@ def _host_rows(own_worker: Any) -> list[_Rows]:
     raise IncompatibleEngine("vllm", "the offloading worker does not show its host memory")
 
 
+def _pools_over(rows: list[_Rows], refs: list[Any], tensors: list[Any], per_chunk: int) -> _Pools:
+    """A group's layers, and their places in vLLM's host memory. A block is a slot of a chunk."""
+    # Layers may share a tensor, and a page may be padded.
+    sizes: dict[int, int] = defaultdict(int)
+    for ref in refs:
+        sizes[ref.tensor_idx] = max(sizes[ref.tensor_idx], ref.page_size_bytes)
+    alike = defaultdict(list)
+    for index, size in sorted(sizes.items()):
+        alike[size, tensors[index].stride(0), rows[index][1:]].append(index)
+
+    device_pools, host_pools = [], []
+    for (size, _, (stride, width, chunks)), indices in alike.items():
+        device_pools.append(kvferry.Pool([tensors[i][:, :size] for i in indices], "block dim"))
+        # By address, because vLLM cannot unmap a region while a view of it lives.
+        host_pools.append(
+            kvferry.Pool.from_raw(
+                [rows[i].start for i in indices],
+                "block token dim",
+                (chunks, per_chunk, size),
+                strides=(stride, width // per_chunk, 1),
+                gpu=tensors[0].device.index,
+            )
+        )
+    return kvferry.Pool.join(device_pools), kvferry.Pool.join(host_pools)
+
+
 class _Group:
     """The layers that share block ids, as a pool on each side."""
 
-    def __init__(self, refs: list[Any], tensors: list[Any], rows: list[_Rows], per_chunk: int):
-        self._per_chunk = per_chunk
+    def __init__(self, refs: list[Any], tensors: list[Any], pools: _Pools, per_chunk: int):
+        self._per_chunk, (self._device, self._host) = per_chunk, pools
         ends = [tensors[ref.tensor_idx] for ref in (refs[0], refs[-1])]
         self._ends = [(end.data_ptr(), end.stride(0)) for end in ends]
-
-        # Layers may share a tensor, and a page may be padded.
-        sizes: dict[int, int] = defaultdict(int)
-        for ref in refs:
-            sizes[ref.tensor_idx] = max(sizes[ref.tensor_idx], ref.page_size_bytes)
-        alike = defaultdict(list)
-        for index, size in sorted(sizes.items()):
-            alike[size, tensors[index].stride(0), rows[index][1:]].append(index)
-
-        device_pools, host_pools = [], []
-        for (size, _, (stride, width, chunks)), indices in alike.items():
-            device_pools.append(kvferry.Pool([tensors[i][:, :size] for i in indices], "block dim"))
-            # By address, because vLLM cannot unmap a region while a view of it lives.
-            host_pools.append(
-                kvferry.Pool.from_raw(
-                    [rows[i].start for i in indices],
-                    "block token dim",
-                    (chunks, per_chunk, size),
-                    strides=(stride, width // per_chunk, 1),
-                    gpu=ends[0].device.index,
-                )
-            )
-        self._device, self._host = kvferry.Pool.join(device_pools), kvferry.Pool.join(host_pools)
 
     def plan(self, pointers: Any, chunks: Any, skip: int, is_store: bool) -> kvferry.Plan:
         """`pointers` is [layers, blocks], and `skip` the first block's place in its chunk."""
@@ -87,9 +96,9 @@ class _Group:
             raise ValueError("the device pointers are not those of whole blocks, layer by layer")
         plan: Callable[..., kvferry.Plan] = kvferry.plan
         if self._per_chunk > 1:
-            # Each of vLLM's blocks is one slot of a chunk.
             slots = np.add.outer(chunks * self._per_chunk, np.arange(self._per_chunk))
-            plan, chunks = kvferry.plan_tokens, slots.ravel()[skip : skip + len(blocks)]
+            chunks = slots.ravel()[skip : skip + len(blocks)]
+            plan = plan if self._host.codec else kvferry.plan_tokens
         if is_store:
             return plan(self._device, self._host, blocks, chunks)
         return plan(self._host, self._device, chunks, blocks)
@@ -107,13 +116,15 @@ class _Job:
 
 
 class _Worker(base.OffloadingWorker):
-    """vLLM's own worker still maps, pins and frees the host memory, but is given no job."""
+    """Unless the host's pool is packed, vLLM's own worker still maps, pins and frees its memory."""
 
-    def __init__(self, own_worker: Any, caches: Any, per_chunk: int) -> None:
-        tensors, rows = [each.tensor for each in caches.tensors], _host_rows(own_worker)
+    def __init__(
+        self, caches: Any, per_chunk: int, pools: Callable[[list[Any]], _Pools], own_worker: Any
+    ) -> None:
+        tensors = [each.tensor for each in caches.tensors]
         self._own_worker, self._per_chunk = own_worker, per_chunk
         self._groups = {
-            index: _Group(refs, tensors, rows, per_chunk)
+            index: _Group(refs, tensors, pools(refs), per_chunk)
             for index, refs in enumerate(caches.group_data_refs)
             if refs
         }
@@ -196,16 +207,18 @@ class _Worker(base.OffloadingWorker):
                 work.block_stream()
 
     def start_deferred_setup(self) -> None:
-        self._own_worker.start_deferred_setup()
+        if self._own_worker:
+            self._own_worker.start_deferred_setup()
 
     def is_ready(self) -> bool:
-        return bool(self._own_worker.is_ready())
+        return not self._own_worker or bool(self._own_worker.is_ready())
 
     def shutdown(self) -> None:
         self.wait(set(self._jobs))
         self._jobs.clear()
         self._groups.clear()
-        self._own_worker.shutdown()
+        if self._own_worker:
+            self._own_worker.shutdown()
 
 
 def _check_interface() -> None:
@@ -223,20 +236,49 @@ def _check_interface() -> None:
 
 
 class KvferrySpec(CPUOffloadingSpec):
-    """`CPUOffloadingSpec`, with the same settings and the same bytes on the host."""
+    """`CPUOffloadingSpec`, with its settings and, with no codec, its bytes on the host."""
 
     def __init__(self, config: Any) -> None:
         _check_interface()
         if config.canonical_layout:
             raise ValueError("canonical_layout is true, but must be false with kvferry's specs")
-        super().__init__(config)
+        self._codec, plain_bytes = (
+            config.extra_config.get("codec"),
+            config.worker_kv_bytes_per_block,
+        )
+        if self._codec is None:
+            super().__init__(config)
+            return
+        _vllm_packing.check(config, has_tiers=isinstance(self, TieringOffloadingSpec))
+        # vLLM then counts the chunks that fit, in the scheduler and in each worker alike.
+        packed_bytes = _vllm_packing.block_bytes(config)
+        super().__init__(
+            dataclasses.replace(
+                config, worker_kv_bytes_per_block=packed_bytes, replicated_layout=False
+            )
+        )
+        _logger.info(
+            "The host holds %d chunks packed as %s, in %d bytes a block rather than %d",
+            *(self.num_chunks, self._codec, packed_bytes, plain_bytes),
+        )
+
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: Any) -> frozenset[str]:
+        return frozenset({"codec", *super().get_extra_config_keys(extra_config)})
 
     def create_worker(self, kv_caches: Any) -> _Worker:
-        own_worker = super().create_worker(kv_caches)
+        tensors, per_chunk = [each.tensor for each in kv_caches.tensors], self.blocks_per_chunk
+        if self._codec is not None:
+            packed = _vllm_packing.pools(self.config, tensors, self.num_chunks * per_chunk)
+            return _Worker(kv_caches, per_chunk, lambda _: packed, None)
+        own = super().create_worker(kv_caches)
         try:
-            return _Worker(own_worker, kv_caches, self.blocks_per_chunk)
+            rows = _host_rows(own)
+            return _Worker(
+                kv_caches, per_chunk, lambda refs: _pools_over(rows, refs, tensors, per_chunk), own
+            )
         except BaseException:
-            own_worker.shutdown()
+            own.shutdown()
             raise
 
 

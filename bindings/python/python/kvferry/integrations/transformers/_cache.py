@@ -10,7 +10,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from .._compatibility import check_parameters
 from ._host_tokens import Fetched, HostTokens, SideStream
+from ._packed_tokens import PackedTokens
 
+_CODECS = (None, "lossless", "int8", "int4")
 # A smaller layer arrives in less time than the host needs to hand it from one stream to another.
 _MIN_PREFETCH_BYTES = 2 << 20
 
@@ -18,8 +20,9 @@ _MIN_PREFETCH_BYTES = 2 << 20
 class OffloadedLayer(DynamicLayer):
     """Reading `keys` or `values` loads the whole layer."""
 
-    def __init__(self, **settings: Any) -> None:
-        self._host: HostTokens | None = None
+    def __init__(self, codec: str | None = None, **settings: Any) -> None:
+        self._codec = codec
+        self._host: HostTokens | PackedTokens | None = None
         self._fetched: Fetched | None = None
         super().__init__(**settings)
         self.cumulative_length = 0
@@ -30,11 +33,7 @@ class OffloadedLayer(DynamicLayer):
     def __deepcopy__(self, _: Any) -> "OffloadedLayer":
         """That is how a prompt's cache is used again. Only this layer passes through the GPU."""
         twin = copy.copy(self)
-        twin._fetched = None
-        if self._host is not None:
-            states = self._states()
-            twin._host = HostTokens(*states)
-            twin._append(twin._host, *states)
+        twin._fetched, twin._host = None, copy.deepcopy(self._host)
         return twin
 
     def _states(self) -> list[Any]:
@@ -50,7 +49,9 @@ class OffloadedLayer(DynamicLayer):
     values = property(lambda self: self._states()[1], _refuse_states)
 
     def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
-        self._host = HostTokens(key_states, value_states)
+        states = key_states, value_states
+        self._host = PackedTokens(*states, self._codec) if self._codec else HostTokens(*states)
+        self._halves = [(each.dtype, each.shape[1], each.shape[3]) for each in states]
         self.dtype, self.device, self.is_initialized = key_states.dtype, key_states.device, True
 
     def start_fetch(self, room: int, streams: dict[Any, SideStream]) -> None:
@@ -78,7 +79,16 @@ class OffloadedLayer(DynamicLayer):
     def _first_visible(self, past: int) -> int:
         return 0
 
-    def _append(self, host: HostTokens, *states: Any) -> list[Any]:
+    def _check_fits(self, batch: int, keys: Any, values: Any) -> None:
+        for states, (dtype, heads, dim) in zip((keys, values), self._halves, strict=True):
+            shape = (batch, heads, keys.shape[2], dim)
+            if (states.shape, states.dtype, states.device) != (shape, dtype, self.device):
+                raise ValueError(
+                    f"the new states are {tuple(states.shape)} of {states.dtype} on "
+                    f"{states.device}, but must be {shape} of {dtype} on {self.device}"
+                )
+
+    def _append(self, host: HostTokens | PackedTokens, *states: Any) -> list[Any]:
         past, end, fetched = host.tokens, host.tokens + states[0].shape[2], self._take_fetched()
         if fetched is None or fetched.tokens < end:
             del fetched
@@ -94,7 +104,7 @@ class OffloadedLayer(DynamicLayer):
         if self._host is None:
             self.lazy_initialization(key_states, value_states)
         assert self._host is not None
-        self._host.check_fits(key_states, value_states)
+        self._check_fits(self._host.batch, key_states, value_states)
         states = self._append(self._host, key_states, value_states)
         self.cumulative_length += key_states.shape[2]
         return tuple(states)
@@ -146,12 +156,15 @@ class OffloadedCache(DynamicCache):
 
     A layer of 2 MiB or more is loaded while the one before it runs, and only new tokens go back.
     Layers of full, sliding and chunked attention are offloaded. Others, such as those of linear
-    attention, stay on the GPU, and printing the cache shows which. `codec` must be None.
+    attention, stay on the GPU, and printing the cache shows which.
+
+    With a `codec`, which is "lossless", "int8" or "int4", each 16 tokens are packed on their way to
+    the host. `host_bytes` shows what that saves.
     """
 
-    def __init__(self, config: Any, codec: None = None) -> None:
-        if codec is not None:
-            raise ValueError(f"codec is {codec!r}, but must be None: this cache does not pack")
+    def __init__(self, config: Any, codec: str | None = None) -> None:
+        if codec not in _CODECS:
+            raise ValueError(f"codec is {codec!r}, but must be one of {_CODECS}")
         for owner, name, expected in [
             (DynamicLayer, "update", "self, key_states, value_states, args, kwargs"),
             (DynamicLayer, "get_mask_sizes", "self, query_length"),
@@ -166,9 +179,11 @@ class OffloadedCache(DynamicCache):
         offloaded = []
         for index, layer in enumerate(self.layers):
             if type(layer) is DynamicLayer:
-                self.layers[index] = OffloadedLayer()
+                self.layers[index] = OffloadedLayer(codec)
             elif type(layer) is DynamicSlidingWindowLayer:
-                self.layers[index] = OffloadedSlidingLayer(sliding_window=layer.sliding_window)
+                self.layers[index] = OffloadedSlidingLayer(
+                    codec, sliding_window=layer.sliding_window
+                )
             else:
                 continue
             offloaded.append(index)
@@ -176,6 +191,12 @@ class OffloadedCache(DynamicCache):
             raise ValueError(f"none of the config's layers can be offloaded: {self.layers}")
         self._next = dict(zip(offloaded, offloaded[1:] + offloaded[:1], strict=True))
         self._streams: dict[Any, SideStream] = {}
+
+    @property
+    def host_bytes(self) -> int:
+        """The host memory that its tokens fill."""
+        hosts = (self.layers[index]._host for index in self._next)
+        return sum(host.host_bytes for host in hosts if host)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_streams": {}}

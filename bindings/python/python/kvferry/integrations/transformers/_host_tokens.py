@@ -28,7 +28,7 @@ class SideStream:
 
 
 class Fetched(NamedTuple):
-    """Rows on the GPU, token after token, with room for `tokens`. `work` may be filling them."""
+    """A layer on the GPU, with room for `tokens`. `work` may be filling it."""
 
     buffer: Any
     tokens: int
@@ -54,6 +54,8 @@ class HostTokens:
     def nbytes(self) -> int:
         return len(self._rows) * self._row_bytes
 
+    host_bytes = nbytes
+
     def _allocate(self, rows: int) -> None:
         # PyTorch rounds pinned memory up to a power of two anyway.
         nbytes = 1 << ((rows + rows // 8 + self.batch) * self._row_bytes).bit_length()
@@ -66,14 +68,11 @@ class HostTokens:
             )
         self._pool: kvferry.Pool | None = None
 
-    def check_fits(self, keys: Any, values: Any) -> None:
-        for states, (dtype, heads, dim, _) in zip((keys, values), self._halves, strict=True):
-            shape = (self.batch, heads, keys.shape[2], dim)
-            if (states.shape, states.dtype, states.device) != (shape, dtype, self.device):
-                raise ValueError(
-                    f"the new states are {tuple(states.shape)} of {states.dtype} on "
-                    f"{states.device}, but must be {shape} of {dtype} on {self.device}"
-                )
+    def __deepcopy__(self, _: Any) -> "HostTokens":
+        fetched = self.fetch(0)
+        twin = HostTokens(*self.views(fetched, 0, 0))
+        twin.store(fetched, 0, self.tokens)
+        return twin
 
     def fetch(self, room: int, side: SideStream | None = None) -> Fetched:
         """Starts to load all tokens, into new memory that has room for `room` more.
