@@ -34,7 +34,7 @@ pub struct Arguments {
     key_len: NonZeroUsize,
     /// The most queries in a sequence.
     query_len: NonZeroUsize,
-    /// A multiple of 8, up to 256.
+    /// A multiple of 8, up to 576.
     size_per_head: usize,
     /// KV heads [default: as many as query heads].
     #[arg(long)]
@@ -66,6 +66,21 @@ pub struct Arguments {
     /// Scatter K and V over pages of this many tokens.
     #[arg(long)]
     page_tokens: Option<usize>,
+    /// The size of a head of V [default: that of K].
+    #[arg(long)]
+    value_size: Option<usize>,
+    /// Make V the start of K, as in MLA.
+    #[arg(long)]
+    values_in_keys: bool,
+    /// Keep K and V in FP8.
+    #[arg(long)]
+    fp8: bool,
+    /// A soft cap on the scores.
+    #[arg(long)]
+    softcap: Option<f32>,
+    /// Give each head a sink.
+    #[arg(long)]
+    sinks: bool,
     /// Picks the data.
     #[arg(long, default_value = "0")]
     seed: u64,
@@ -98,6 +113,8 @@ impl Arguments {
         job.is_ragged = [!self.full_lengths, self.random_key_lengths];
         job.is_packed = [self.packed, self.packed, !self.padded_output];
         (job.element, job.page_tokens, job.seed) = (self.dtype.into(), self.page_tokens, self.seed);
+        (job.value_dim, job.has_values_in_keys) = (self.value_size, self.values_in_keys);
+        (job.has_fp8_cache, job.softcap, job.has_sinks) = (self.fp8, self.softcap, self.sinks);
         Ok(job)
     }
 }
@@ -109,8 +126,9 @@ pub fn run(machine: &Machine, arguments: &Arguments) -> Result<()> {
     let product = |extents: &[usize]| {
         extents.iter().fold(1u128, |product, &extent| product.saturating_mul(extent as u128))
     };
-    let tensors = product(&[batch, heads, queries.max(keys), dim, 8])
-        .saturating_add(product(&[batch, queries, keys, 2]));
+    let tensors =
+        product(&[batch, heads, queries.max(keys), dim.max(job.value_dim.unwrap_or(0)), 8])
+            .saturating_add(product(&[batch, queries, keys, 2]));
     machine.require_room_for_tensors(tensors, product(&[batch, heads, queries, keys, 2]))?;
 
     say(machine.describe())?;

@@ -78,6 +78,7 @@ pub const MODULES: &[Module] = &[
     neighbour::MODULE,
     attention::PORTABLE_MODULE,
     attention::HOPPER_MODULE,
+    attention::decode::MODULE,
     conv::PORTABLE_MODULE,
     conv::HOPPER_MODULE,
 ];

@@ -45,6 +45,12 @@ CONFIGS = {
         qk_nope_head_dim=16,
         v_head_dim=16,
     ),
+    "capped": lambda: transformers.Gemma2Config(
+        **SMALL, **SLIDING, attn_logit_softcapping=2.0, query_pre_attn_scalar=16
+    ),
+    "sinks": lambda: transformers.GptOssConfig(
+        **SMALL, **SLIDING, num_local_experts=2, num_experts_per_tok=2
+    ),
     "hybrid": lambda: transformers.Lfm2Config(**SMALL, layer_types=["conv", "full_attention"] * 2),
 }
 
@@ -85,7 +91,7 @@ def check_generates_the_same(model, inputs, codec=None, **settings):
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["full", "sliding", "shared", "mla", "hybrid"])
 def test_a_padded_batch_gives_the_same_tokens(name, beams):
     check_generates_the_same(build(name), padded_batch(), max_new_tokens=40, num_beams=beams)
 
@@ -192,14 +198,14 @@ def test_only_two_layers_are_on_the_gpu_and_a_dropped_cache_leaves_no_write_behi
 
 @needs_gpu
 @pytest.mark.parametrize("mask", ["none", "padding", "additive"])
-@pytest.mark.parametrize("name", ["full", "sliding"])
-def test_attention_is_as_near_to_float32_as_sdpa_is(name, mask):
+@pytest.mark.parametrize("name", ["full", "sliding", "capped", "sinks", "mla"])
+def test_attention_is_as_near_to_float32_as_eager_attention_is(name, mask):
     inputs = padded_batch()
     real = inputs["attention_mask"].bool() | (mask == "none")
     results = []
     for kind, dtype in [
         ("eager", torch.float32),
-        ("sdpa", torch.float16),
+        ("eager", torch.float16),
         ("kvferry", torch.float16),
     ]:
         model = build(name, attn_implementation=kind).to(dtype)
@@ -221,13 +227,8 @@ def test_attention_is_as_near_to_float32_as_sdpa_is(name, mask):
 
 def test_attention_refuses_what_it_would_get_wrong():
     model = build("full", attn_implementation="kvferry", dtype=torch.float16)
-    tokens, shape = padded_batch()["input_ids"], (3, 1, 9, 9)
-    for mask, complaint in [
-        (torch.full(shape, -0.5), "additive mask with values other than 0"),
-        (torch.ones(3, 4, 9, 9).bool(), r"a mask of shape \(3, 4, 9, 9\)"),
-    ]:
-        with pytest.raises(ValueError, match=complaint):
-            model(tokens, attention_mask=mask.to(DEVICE))
-    capped = transformers.Gemma2Config(**SMALL, attn_logit_softcapping=5.0)
-    with pytest.raises(ValueError, match="does not take softcap"):
-        AutoModelForCausalLM.from_config(capped, attn_implementation="kvferry")(tokens.cpu())
+    with torch.enable_grad(), pytest.raises(ValueError, match="does not take gradients"):
+        model(padded_batch()["input_ids"])
+    model.train().model.layers[0].self_attn.attention_dropout = 0.5
+    with pytest.raises(ValueError, match="a dropout of 0.5"):
+        model(padded_batch()["input_ids"])

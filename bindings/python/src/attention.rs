@@ -1,13 +1,13 @@
 //! `kvferry.attention`.
 
 use kvferry::{
-    Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Memory, Options, Tokens,
+    Attention, AttentionShape, DenseMask, Diagonal, Ids, Memory, Options, Scale, Tokens,
 };
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::Object;
-use crate::errors::{natural, raise, warn};
+use crate::errors::{integer, natural, raise, warn};
 use crate::frameworks::TABLE;
 use crate::ids::ids;
 use crate::tensor::{Call, Tensor};
@@ -30,6 +30,12 @@ pub fn attention<'py>(
     max_seqlen_k: Option<Object>,
     key_lengths: Option<Object<'_, 'py>>,
     block_table: Option<Object<'_, 'py>>,
+    bias: Option<Object<'_, 'py>>,
+    softcap: Option<f32>,
+    sinks: Option<Object<'_, 'py>>,
+    k_scale: Option<Object<'_, 'py>>,
+    v_scale: Option<Object<'_, 'py>>,
+    batch_invariant: bool,
     out: Option<Bound<'py, PyAny>>,
     return_lse: bool,
     portable: bool,
@@ -38,18 +44,20 @@ pub fn attention<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let (py, (mut call, q)) = (q.py(), Call::new("q", q, portable, stream)?);
     let (k, v) = (call.tensor("k", k)?, call.tensor("v", v)?);
-    let out = out.map_or_else(|| call.allocate(&q.extents, py.None(), false), Ok)?;
+    let ((padded_batch, heads, query_tokens, dim), value_dim) = (extents(&q)?, extents(&v)?.3);
+    let out_extents = [&q.extents[..q.extents.len() - 1], &[value_dim]].concat();
+    let out = out.map_or_else(|| call.allocate(&out_extents, py.None(), false), Ok)?;
     let (written, element) = (call.tensor("out", &out)?, q.half_element()?);
     if key_lengths.is_some() && cu_seqlens_k.is_some() {
         return Err(PyValueError::new_err("give key_lengths or cu_seqlens_k, not both"));
     }
     let mask = mask.map(|mask| call.tensor("mask", mask)).transpose()?;
+    let bias = bias.map(|bias| call.tensor("bias", bias)).transpose()?;
     let query_starts = table(&mut call, "cu_seqlens_q", cu_seqlens_q)?;
     let key_starts = table(&mut call, "cu_seqlens_k", cu_seqlens_k)?;
     let key_lengths = table(&mut call, "key_lengths", key_lengths)?;
     let block_table = table(&mut call, "block_table", block_table)?;
 
-    let (padded_batch, heads, query_tokens, dim) = extents(&q)?;
     let (_, kv_heads, key_tokens, _) = extents(&k)?;
     let batch =
         padded_batch.or(query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
@@ -67,46 +75,64 @@ pub fn attention<'py>(
         }
     };
     let is_paged = block_table.is_some();
-    let most = |name, given: Option<Object>, from_end: usize, is_padded: bool, room: usize| {
-        let of_mask =
-            mask.as_ref().and_then(|mask| mask.extents.iter().rev().nth(from_end).copied());
-        // One row of a mask may stand for all of them.
-        let of_mask = of_mask.filter(|&extent| extent != 1 || from_end == 0);
-        match given.filter(|_| !is_padded) {
-            Some(given) => natural(name, given),
-            None => Ok(of_mask.filter(|_| !is_padded).unwrap_or(room)),
-        }
+    // Whatever is padded gives an extent, and only otherwise does a bound count, as a hint.
+    let most = |name, bound: Option<Object>, from_end: usize, room: usize| {
+        let of =
+            |tensor: &Option<Tensor>| tensor.as_ref()?.extents.iter().rev().nth(from_end).copied();
+        let of_mask = of(&mask).filter(|&extent| extent != 1 || from_end == 0);
+        let bound = bound.map(|bound| natural(name, bound)).transpose()?;
+        // A mask or a bias would make a hint a limit, but the log-sum-exp has the bound's rows.
+        let bound = match (return_lse && from_end == 1, mask.is_some() || bias.is_some()) {
+            (true, _) => bound,
+            (false, has_scores) => {
+                bound.filter(|_| !has_scores).map(|bound| bound.max(1).min(room))
+            }
+        };
+        PyResult::Ok(of_mask.or(of(&bias).filter(|&extent| extent != 1)).or(bound).unwrap_or(room))
     };
-    let query_room = if written.extents.len() == 4 && q.extents.len() == 3 {
-        written.extents[2]
-    } else {
-        query_tokens
+    let queries = match (q.extents.len(), &written.extents[..]) {
+        (4, _) => query_tokens,
+        (_, &[_, _, tokens, _]) => tokens,
+        _ => most("max_seqlen_q", max_seqlen_q, 1, query_tokens)?,
     };
-    let queries = most(
-        "max_seqlen_q",
-        max_seqlen_q,
-        1,
-        q.extents.len() == 4 || written.extents.len() == 4,
-        query_room,
-    )?;
-    let keys = most("max_seqlen_k", max_seqlen_k, 0, k.extents.len() == 4 && !is_paged, key_room)?;
+    let keys = match k.extents.len() == 4 && !is_paged {
+        true => key_room,
+        false => most("max_seqlen_k", max_seqlen_k, 0, key_room)?,
+    };
     let shape = AttentionShape { batch, heads, kv_heads, queries, keys, dim };
 
-    let of_queries = |tensor| tokens(tensor, element, [batch, heads, queries, dim], false);
-    let kv_extents = if is_paged {
-        [k.extents[0], kv_heads, key_tokens, dim]
+    written.check_element(element)?;
+    if k.fp8().is_some() {
+        v.check_is_like(&k)?;
     } else {
-        [batch, kv_heads, keys, dim]
+        k.check_element(element).and(v.check_element(element))?;
+    }
+    let of_queries = |tensor, dim| tokens(tensor, [batch, heads, queries, dim], false);
+    let of_keys = |tensor, dim| match is_paged {
+        true => tokens(tensor, [k.extents[0], kv_heads, key_tokens, dim], true),
+        false => tokens(tensor, [batch, kv_heads, keys, dim], false),
     };
-    let of_keys = |tensor| tokens(tensor, element, kv_extents, is_paged);
+    let inputs = [of_queries(&q, dim)?, of_keys(&k, dim)?, of_keys(&v, value_dim)?];
     let mut attention = Attention::new(
         shape,
         element,
-        of_queries(&q)?,
-        of_keys(&k)?,
-        of_keys(&v)?,
-        of_queries(&written)?,
-    );
+        inputs[0],
+        inputs[1],
+        inputs[2],
+        of_queries(&written, value_dim)?,
+    )
+    .value_dim(value_dim);
+    if let Some(format) = k.fp8() {
+        let scales = [
+            cache_scale(&mut call, "k_scale", k_scale)?,
+            cache_scale(&mut call, "v_scale", v_scale)?,
+        ];
+        attention = attention.fp8_cache(format, scales[0], scales[1]);
+    } else if k_scale.or(v_scale).is_some() {
+        return Err(PyValueError::new_err(format!(
+            "k_scale or v_scale is given, but k and v hold {element}, not float8_e4m3fn"
+        )));
+    }
     let setters = [
         Attention::query_starts,
         Attention::key_starts,
@@ -123,9 +149,23 @@ pub fn attention<'py>(
     if let Some(mask) = &mask {
         attention = attention.mask(dense_mask(mask, &shape)?);
     }
-    if let Some([before, after]) = &window {
-        attention = attention.window(natural("window[0]", before)?, natural("window[1]", after)?);
+    if let Some(bias) = &bias {
+        attention = attention.bias(bias.memory, bias.element()?, broadcast(bias, &shape)?);
     }
+    if let Some(sinks) = sinks.map(|sinks| call.tensor("sinks", sinks)).transpose()? {
+        if sinks.extents != [heads] {
+            return Err(sinks.wrong_shape(format_args!("[{heads}]")));
+        }
+        sinks.check_packed(&[0], "make it contiguous")?;
+        attention = attention.sinks(sinks.memory, sinks.element()?);
+    }
+    if let Some([before, after]) = &window {
+        // As in FlashAttention, -1 leaves a side open.
+        let side = |name, keys| integer(name, keys, -1, i64::MAX).map(|keys| keys as usize);
+        attention = attention.window(side("window[0]", before)?, side("window[1]", after)?);
+    }
+    attention = softcap.into_iter().fold(attention, Attention::softcap);
+    attention = if batch_invariant { attention.batch_invariant() } else { attention };
     if let Some(scale) = scale {
         attention = attention.scale(scale);
     }
@@ -180,7 +220,7 @@ fn check_float_mask<'py>(
     }
     if found != [0] {
         return Err(PyValueError::new_err(
-            "mask has a negative value, so it is an additive mask. That would be a bias=, which attention does not take yet; pass `mask == 0`",
+            "mask has a negative value, so it is an additive mask. Pass it as bias=, or pass `mask == 0`",
         ));
     }
     warn(py, 3, "a float mask is read as 1 where a key is visible and 0 where it is hidden, never added, and checking it waits for the GPU; pass bools".into())
@@ -212,13 +252,7 @@ fn extents(tensor: &Tensor) -> PyResult<(Option<usize>, usize, usize, usize)> {
     }
 }
 
-fn tokens(
-    tensor: &Tensor,
-    element: Element,
-    expected: [usize; 4],
-    is_paged: bool,
-) -> PyResult<Tokens<'static>> {
-    tensor.check_element(element)?;
+fn tokens(tensor: &Tensor, expected: [usize; 4], is_paged: bool) -> PyResult<Tokens<'static>> {
     let tokens = match (&tensor.extents[..], &tensor.strides[..]) {
         (found, &[outer, head, token, _]) if found == expected => match is_paged {
             true => Tokens::paged(tensor.memory, expected[2], [outer, head, token]),
@@ -240,27 +274,57 @@ fn tokens(
     tensor.check_packed(&[tensor.extents.len() - 1], "make it contiguous").map(|()| tokens)
 }
 
-fn dense_mask(
-    mask: &Tensor,
-    &AttentionShape { batch, queries, keys, .. }: &AttentionShape,
-) -> PyResult<DenseMask<'static>> {
+fn cache_scale<'py>(
+    call: &mut Call<'_, 'py>,
+    name: &'static str,
+    given: Option<Object<'_, 'py>>,
+) -> PyResult<Scale<'static>> {
+    let Some(given) = given else { return Ok(Scale::Value(1.0)) };
+    let (scale, array) = crate::write::scale(name, given)?;
+    array.into_iter().for_each(|array| call.keep(given, array));
+    Ok(scale)
+}
+
+/// The strides with which a tensor broadcasts to `[batch, heads, queries, keys]`.
+fn broadcast(tensor: &Tensor, shape: &AttentionShape) -> PyResult<[usize; 4]> {
+    let (scores, mut strides) = ([shape.batch, shape.heads, shape.queries, shape.keys], [0; 4]);
+    let mut axes = tensor.extents.iter().rev().zip(scores.into_iter().rev());
+    if tensor.extents.len() > 4 || axes.any(|(&own, extent)| own != 1 && own != extent) {
+        return Err(tensor.wrong_shape(format_args!("one that broadcasts to {scores:?}")));
+    }
+    strides[4 - tensor.strides.len()..].copy_from_slice(&tensor.strides);
+    Ok(strides)
+}
+
+fn dense_mask(mask: &Tensor, shape: &AttentionShape) -> PyResult<DenseMask<'static>> {
+    let &AttentionShape { batch, heads, queries, keys, .. } = shape;
+    let fits = |own: usize, extent| own == extent || own == 1;
     let strides = match (&mask.extents[..], &mask.strides[..]) {
         (&[outer, rows, columns], &[step, row, _])
-        | (&[outer, 1, rows, columns], &[step, _, row, _])
-            if (outer == batch || outer == 1)
-                && (rows == queries || rows == 1)
-                && columns == keys =>
+            if fits(outer, batch) && fits(rows, queries) && columns == keys =>
         {
-            [step, row]
+            [step, 0, row]
         }
-        _ => return Err(mask.wrong_shape(format_args!("[{batch}, {queries}, {keys}]"))),
+        (&[_, _, _, columns], &[step, head, row, _])
+            if columns == keys && broadcast(mask, shape).is_ok() =>
+        {
+            [step, head, row]
+        }
+        _ => {
+            let expected = format_args!(
+                "[{batch}, {queries}, {keys}] or [{batch}, {heads}, {queries}, {keys}]"
+            );
+            return Err(mask.wrong_shape(expected));
+        }
     };
     mask.check_packed(&[mask.extents.len() - 1], "make it contiguous")?;
     match mask.element_bytes {
-        1 => Ok(DenseMask::bytes(mask.memory).strides(strides)),
-        2 if mask.half_element().is_ok() => Ok(DenseMask::halves(mask.memory).strides(strides)),
+        1 => Ok(DenseMask::bytes(mask.memory).for_each_head(strides)),
+        2 if mask.half_element().is_ok() => {
+            Ok(DenseMask::halves(mask.memory).for_each_head(strides))
+        }
         _ => Err(PyTypeError::new_err(
-            "mask must hold bools, bytes, or zeros and ones in 16-bit floats; convert it to bool. An additive mask would be a bias=, which attention does not take yet: pass `mask == 0`",
+            "mask must hold bools, bytes, or zeros and ones in 16-bit floats; convert it to bool. Pass an additive mask as bias=",
         )),
     }
 }

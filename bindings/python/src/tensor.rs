@@ -1,7 +1,7 @@
 //! Arrays on a GPU that attention and convolution compute with.
 
 use dlpack_ffi::DLDataTypeCode;
-use kvferry::{Device, DeviceOptions, Element, Memory, Plan};
+use kvferry::{Device, DeviceOptions, Element, Fp8, Memory, Plan};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -40,6 +40,22 @@ impl Tensor {
         match self.element {
             Ok(element @ (Element::F16 | Element::Bf16)) => Ok(element),
             _ => Err(self.wrong_type("; convert it to float16 or bfloat16")),
+        }
+    }
+
+    pub fn fp8(&self) -> Option<Fp8> {
+        match self.element.as_ref().err()?.as_str() {
+            "float8_e4m3fn" => Some(Fp8::E4M3),
+            "float8_e5m2" => Some(Fp8::E5M2),
+            _ => None,
+        }
+    }
+
+    /// Fails unless it holds what `other` does.
+    pub fn check_is_like(&self, other: &Self) -> PyResult<()> {
+        match self.element == other.element {
+            true => Ok(()),
+            false => Err(self.wrong_type(format_args!(", but must hold what {} does", other.name))),
         }
     }
 

@@ -138,23 +138,27 @@ impl Inputs<'_> {
     }
 
     fn scale(&mut self, name: &str, given: Object) -> PyResult<Scale<'static>> {
-        let array = given
-            .hasattr(pyo3::intern!(given.py(), "__dlpack__"))?
-            .then(|| Array::new(name, given));
-        let Some(array) = array.transpose()?.filter(|array| array.gpu.is_some()) else {
-            let refuse =
-                |_| PyTypeError::new_err(format!("{name} must be a number, or float32 on the GPU"));
-            return given.extract().map(Scale::Value).map_err(refuse);
-        };
-        let is_f32 = (DLDataTypeCode(array.element.code.into()), array.element_bytes)
-            == (DLDataTypeCode::kDLFloat, 4);
-        if !is_f32 || !array.is_contiguous() {
-            return Err(PyTypeError::new_err(format!(
-                "{name} is on the GPU, so must be contiguous float32"
-            )));
-        }
-        // SAFETY: an owner keeps the array until the work is done.
-        let scale = Scale::OnDevice(unsafe { array.memory() });
-        self.keep(name, array, given).map(|()| scale)
+        let (scale, array) = scale(name, given)?;
+        array.map_or(Ok(()), |array| self.keep(name, array, given)).map(|()| scale)
     }
+}
+
+/// An FP8 cache's scale, and its array if it is on a GPU. The caller keeps that until the work is done.
+pub fn scale(name: &str, given: Object) -> PyResult<(Scale<'static>, Option<Array>)> {
+    let array =
+        given.hasattr(pyo3::intern!(given.py(), "__dlpack__"))?.then(|| Array::new(name, given));
+    let Some(array) = array.transpose()?.filter(|array| array.gpu.is_some()) else {
+        let refuse =
+            |_| PyTypeError::new_err(format!("{name} must be a number, or float32 on the GPU"));
+        return given.extract().map(|value| (Scale::Value(value), None)).map_err(refuse);
+    };
+    let is_f32 = (DLDataTypeCode(array.element.code.into()), array.element_bytes)
+        == (DLDataTypeCode::kDLFloat, 4);
+    if !is_f32 || !array.is_contiguous() {
+        return Err(PyTypeError::new_err(format!(
+            "{name} is on the GPU, so must be contiguous float32"
+        )));
+    }
+    // SAFETY: the caller keeps the array.
+    Ok((Scale::OnDevice(unsafe { array.memory() }), Some(array)))
 }

@@ -28,6 +28,11 @@ def assert_agrees(found, q, k, v, visible, scale=None):
     return sums
 
 
+def assert_rounds_to(found, exact, roundoff):
+    """The weights are rounded, and so is the result."""
+    assert (found - exact).abs().max() <= 2 * roundoff * exact.abs().max()
+
+
 def ahead(torch, queries, keys):
     """How far each key is after each query's own."""
     return torch.arange(keys).cuda() - torch.arange(keys - queries, keys).cuda()[:, None]
@@ -45,7 +50,9 @@ def test_masks_on_views_of_one_projection(torch, dim, dtype, portable):
         ({"causal": True}, offset <= 0),
         ({"causal": True, "top_left": True}, offset <= -183),
         ({"window": (20, 5)}, (offset >= -20) & (offset <= 5)),
+        ({"window": (-1, 0)}, offset <= 0),
         ({"mask": mask}, mask[:, None]),
+        ({"mask": torch.stack([mask, ~mask] * 2, 1)}, torch.stack([mask, ~mask] * 2, 1)),
         ({"mask": mask.half(), "causal": True}, mask[:, None] & (offset <= 0)),
         ({"mask": mask[:1, None, :1]}, mask[:1, None, :1]),
     ]:
@@ -98,6 +105,92 @@ def test_a_graph_reads_its_inputs_at_each_replay(torch):
         assert_agrees(out, q, k, v, mask[:, None])
 
 
+@both_paths
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_cap_a_bias_and_sinks(torch, queries, portable):
+    q, k = (normal(torch, 2, heads, n, 192) for heads, n in ((4, queries), (2, 700)))
+    v, sinks, bias = normal(torch, 2, 2, 700, 128), normal(torch, 4) + 6, normal(torch, 4, 1, 700)
+    bias[:, :, 100:300] = -np.inf
+    for added in (None, bias, bias.float()[0, 0]):
+        out = kvferry.attention(q, k, v, softcap=3, sinks=sinks, bias=added, portable=portable)
+        keys, values = (each.double().repeat_interleave(2, 1) for each in (k, v))
+        logits = 3 * (q.double() @ keys.mT / 192**0.5 / 3).tanh() + (0 if added is None else added)
+        logits = torch.cat([logits, sinks.double()[:, None, None].expand(2, 4, queries, 1)], -1)
+        assert_rounds_to(out, logits.softmax(-1)[..., :-1] @ values, 2**-11)
+
+
+@both_paths
+@pytest.mark.parametrize("size", [1e-20, 1, 1e20])
+def test_an_fp8_cache_that_write_filled(torch, size, portable):
+    """Queries of any size in bf16 are scaled into f16's range."""
+    cache = torch.zeros(20, 2, 16, 256, device="cuda").to(torch.float8_e4m3fn)
+    k, v = normal(torch, 2, 300, 2, 128, dtype="bfloat16")
+    scales = {"k_scale": torch.tensor([0.02, 0.05], device="cuda"), "v_scale": 0.03}
+    kvferry.write(kvferry.Pool(cache, "block head token (kv dim)"), 0, k, v, range(300), **scales)
+    q, scale = normal(torch, 1, 8, 3, 128, dtype="bfloat16") * size, 0.1 / size
+    tables = {"block_table": [list(range(20))], "key_lengths": [300]}
+    out = kvferry.attention(
+        q, *cache.chunk(2, -1), scale=scale, **tables, **scales, portable=portable
+    )
+    k, v = cache.double().transpose(0, 1).flatten(1, 2)[None, :, :300].chunk(2, -1)
+    k, v, visible = k * scales["k_scale"][:, None, None], v * 0.03, ahead(torch, 3, 300) < 999
+    assert_rounds_to(out, reference(q.double(), k, v, visible, scale)[0], 2**-8)
+
+
+@both_paths
+def test_one_graph_serves_changing_batches_whatever_their_bounds(torch, portable):
+    q, (k, v), out = (
+        normal(torch, 300, 8, 128),
+        normal(torch, 2, 5, 2, 900, 128),
+        normal(torch, 300, 8, 128),
+    )
+    pages = [each.unflatten(2, (45, 20)).transpose(1, 2).flatten(0, 1) for each in (k, v)]
+    starts, lengths = torch.zeros(6).int().cuda(), torch.zeros(5).int().cuda()
+    table, graphs = torch.arange(225).view(5, 45).cuda(), []
+    given = {"cu_seqlens_q": starts, "key_lengths": lengths, "block_table": table, "out": out}
+    for bounds in ({}, {"max_seqlen_q": 1, "max_seqlen_k": 256}, {"max_seqlen_q": 64}):
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            kvferry.attention(q, *pages, causal=True, **given, **bounds, portable=portable)
+    for graph, (ends, keys) in itertools.product(
+        graphs,
+        [
+            ([1, 2, 3, 4, 5], [900, 1, 300, 77, 513]),
+            ([200, 201, 201, 209, 218], [700, 900, 5, 8, 9]),
+        ],
+    ):
+        starts[1:], lengths[:], out[:] = torch.tensor(ends), torch.tensor(keys), np.nan
+        graph.replay()
+        assert not out[ends[-1] :].any()
+        for at, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+            found, asked = (each[start:end].transpose(0, 1) for each in (out, q))
+            if end > start and keys[at] > 1:
+                own = (each[at, :, : keys[at]] for each in (k, v))
+                assert_agrees(found, asked, *own, ahead(torch, end - start, keys[at]) <= 0)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_very_large_scores_in_bf16(torch, queries):
+    q, k, v = (torch.full((1, 1, 600, 64), x).bfloat16().cuda() for x in (-7e4, 7e4, 1.0))
+    assert (kvferry.attention(q[:, :, :queries], k, v) == 1).all()
+
+
+def test_compiled_calls_take_every_feature(torch):
+    q, (k, v) = normal(torch, 2, 4, 3, 64), normal(torch, 2, 2, 2, 300, 64).to(torch.float8_e4m3fn)
+    extras = {
+        "bias": normal(torch, 300),
+        "sinks": normal(torch, 4),
+        "k_scale": torch.ones(2).cuda(),
+    }
+
+    def call(q):
+        options = {"softcap": 5.0, "v_scale": 2.0, "batch_invariant": True, "return_lse": True}
+        return kvferry.attention(q, k, v[..., :32], **extras, **options)
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(q), call(q), rtol=0, atol=0)
+
+
 def test_bad_arguments(torch):
     q = normal(torch, 2, 4, 10, 64)
     for arguments, error, complaint in [
@@ -111,7 +204,12 @@ def test_bad_arguments(torch):
         ({"mask": q[:, 0, :, :9]}, ValueError, r"must have \[2, 10, 10\]"),
         ({"mask": q[:, 0, :, :10].float()}, TypeError, "convert it to bool"),
         ({"cu_seqlens_q": [0, 8, 4]}, ValueError, "entry 2 of the query starts is 4"),
-        ({"window": (-1, 0)}, ValueError, r"window\[0\] is -1"),
+        ({"window": (-2, 0)}, ValueError, r"window\[0\] is -2"),
+        ({"k_scale": 2.0}, ValueError, "k and v hold f16, not float8_e4m3fn"),
+        ({"k": q.to(torch.float8_e4m3fn)}, TypeError, "v holds f16, but must hold what k does"),
+        (dict.fromkeys("kv", q.to(torch.float8_e5m2)), ValueError, "is e5m2, but must be e4m3"),
+        ({"bias": q[0]}, ValueError, r"broadcasts to \[2, 4, 10, 10\]"),
+        ({"sinks": q[0, 0, 0]}, ValueError, r"sinks has the shape \[64\], but must have \[4\]"),
         ({"out": q}, ValueError, "the output overlaps Q"),
     ]:
         with pytest.raises(error, match=complaint):

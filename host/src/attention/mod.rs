@@ -1,4 +1,4 @@
-//! Context attention.
+//! Attention, for prefill and decode.
 
 pub mod planner;
 #[cfg(test)]
@@ -11,8 +11,9 @@ use crate::transfer::component::Component;
 use crate::{Attention, Axis, Device, Error, Memory, Plan, Pool, Result, Tokens};
 
 impl<'a> Attention<'a> {
-    /// The [`workspace`](Self::workspace) that it needs: a bit for each element of a dense mask,
-    /// padded to whole tiles, and a few bytes. It may be 0.
+    /// The [`workspace`](Self::workspace) that it can use, which may be 0. A dense mask takes a bit
+    /// for each element, and packed queries 16 bytes for each tile. Decode takes up to 259 KiB for
+    /// each SM, however long the sequences are.
     pub fn workspace_bytes(&self, device: &Device) -> Result<usize> {
         Checked::new(self.clone())?.workspace_bytes(device.gpu()?.hardware())
     }
@@ -39,12 +40,13 @@ impl<'a> Attention<'a> {
 impl<'a> Pool<'a> {
     /// One layer's K and V as they lie, for [`Attention::block_table`]. A block is a page.
     ///
-    /// The pool has 16-bit elements, adjacent within a head, and lists neither blocks nor heads.
+    /// The pool has 16-bit or FP8 elements, adjacent within a head, and lists neither blocks nor heads.
+    /// With no kv axis, as in MLA, V is K again: see [`Attention::value_dim`].
     pub fn keys_and_values(&self, layer: usize) -> Result<[Tokens<'a>; 2]> {
         let shape = self.shape();
-        check_equal("the extent of kv", shape.kv, 2)?;
+        check_range("the extent of kv", shape.kv, 1, 2)?;
         check_range("the layer", layer as i128, 0, shape.layers as i128 - 1)?;
-        Ok([self.pages(layer, 0)?, self.pages(layer, 1)?])
+        Ok([self.pages(layer, 0)?, self.pages(layer, shape.kv - 1)?])
     }
 
     fn pages(&self, layer: usize, kv: usize) -> Result<Tokens<'a>> {
@@ -53,7 +55,8 @@ impl<'a> Pool<'a> {
             layout.shape(),
             [layer - origin[Axis::Layer as usize], kv - origin[Axis::Kv as usize]],
         );
-        check_equal("the element size", shape.element_bytes, 2)?;
+        let size = shape.element_bytes;
+        check_range("the element size", size, 1, 2)?;
         if let Some(axis) =
             layout.listed().iter().find(|axis| matches!(axis, Axis::Block | Axis::Head))
         {
@@ -62,18 +65,22 @@ impl<'a> Pool<'a> {
         let stride = |axis| {
             let bytes = layout.stride(axis).filter(|_| shape.extent(axis) > 1).unwrap_or(0);
             check_range(format_args!("the stride of {axis}"), bytes, 0, isize::MAX)?;
-            check_equal(format_args!("the stride of {axis}, modulo 2,"), bytes as usize % 2, 0)?;
-            Result::Ok(bytes as usize / 2)
+            check_equal(
+                format_args!("the stride of {axis}, modulo {size},"),
+                bytes as usize % size,
+                0,
+            )?;
+            Result::Ok(bytes as usize / size)
         };
         check_equal("the stride of dim, in elements,", stride(Axis::Dim)?, 1)?;
         let strides = [stride(Axis::Block)?, stride(Axis::Head)?, stride(Axis::Token)?];
         let axes =
             [0, 1, 2].map(|axis| ([shape.blocks, shape.heads, shape.tokens][axis], strides[axis]));
-        let bytes = 2 * span(&axes, shape.dim) as usize;
+        let bytes = size * span(&axes, shape.dim) as usize;
         let index = |axis: Axis| if axis == Axis::Kv { kv } else { layer };
         let part =
             layout.listed().iter().fold(0, |part, &axis| part * shape.extent(axis) + index(axis));
-        let first = 2 * (layer * stride(Axis::Layer)? + kv * stride(Axis::Kv)?);
+        let first = size * (layer * stride(Axis::Layer)? + kv * stride(Axis::Kv)?);
         Ok(Tokens::paged(parts[part].slice(first..first + bytes)?, shape.tokens, strides))
     }
 }

@@ -39,14 +39,20 @@ fn plan(attention: Attention, hardware: Hardware) -> Result<Computation> {
     Checked::new(attention)?.fused(hardware)
 }
 
-/// The last launch's parameters and blocks.
+/// The first attention kernel's parameters and blocks.
 fn told(attention: Attention, hardware: Hardware) -> (Params, u32) {
     let computation = plan(attention, hardware).unwrap();
-    let launch = computation.program.launches.last().unwrap();
+    let mut launches = computation.program.launches.iter();
+    let launch = launches.find(|launch| launch.entry.name.ends_with("f16")).unwrap();
     match computation.maps.is_empty() {
         true => (params(launch), launch.grid.blocks),
         false => (params::<HopperParams>(launch).common, launch.grid.blocks),
     }
+}
+
+fn kernels(attention: Attention, hardware: Hardware) -> String {
+    let launches = plan(attention, hardware).unwrap().program.launches;
+    Vec::from_iter(launches.iter().map(|launch| &launch.entry.name["kvferry_".len()..])).join(" ")
 }
 
 fn strides(view: View) -> [u64; 3] {
@@ -103,7 +109,8 @@ fn packed_tensors_hold_the_tokens_that_fit() {
     assert_eq!([told.queries.capacity, told.queries.is_cumulative], [400, 1]);
 
     let q = Tokens::packed_strided(vast(0), [1 << 20, 80]);
-    let strided = of_tensors(SHAPE, [q, padded(1), padded(2), out]).query_starts(0..4);
+    let strided =
+        of_tensors(SHAPE, [q, padded(1), padded(2), out]).query_starts(0..4).tile_rows(64);
     let map = plan(strided, HOPPER).unwrap().maps[0];
     assert_eq!((map.extents[1], map.strides), (i32::MAX as u64, [160, 2 << 20, 16]));
 }
@@ -209,12 +216,9 @@ fn a_packed_mask_fills_its_workspace() {
     let Params { packed, dense, .. } = params(prepare);
     assert_eq!([packed.bits, packed.flags], [address(4) + 16, address(4) + 16 + TILES * 1024]);
     assert_eq!([packed.row_tiles.get(), packed.key_tiles.get(), prepare.grid.blocks], [4, 3, 36]);
-    assert_eq!(
-        [dense.address, dense.batch, dense.row, dense.element_bytes],
-        [address(5), 90_000, 600, 2]
-    );
+    assert_eq!([dense.address, dense.batch, dense.row, dense.key], [address(5), 90_000, 600, 2]);
     let dense = told(masked(DenseMask::bytes(vast(5)).strides([0, 320])), AMPERE).0.dense;
-    assert_eq!([dense.batch, dense.row, dense.element_bytes], [0, 320, 1]);
+    assert_eq!([dense.batch, dense.row, dense.key], [0, 320, 1]);
 }
 
 #[test]
@@ -231,6 +235,71 @@ fn heads_go_in_groups_that_fit_l2_and_fill_the_gpu() {
         let (bytes, waves) = (heads / 2 * keys * 512, heads * queries / 128 / HOPPER.sms as usize);
         assert!(waves >= 1, "{heads} heads leave SMs idle in {shape:?}");
         assert!(bytes <= L2_BYTES || waves <= 4, "{heads} heads overflow L2 in {shape:?}");
+    }
+}
+
+#[test]
+fn the_lengths_and_the_features_choose_the_kernels() {
+    let shape =
+        AttentionShape { batch: 4, heads: 8, kv_heads: 2, queries: 500, keys: 9000, dim: 128 };
+    let packed = |queries, rows: usize| {
+        let [q, out] = [0, 3].map(|at| Tokens::packed(memory(at, rows * 2048)));
+        let attention =
+            of_tensors(AttentionShape { queries, ..shape }, [q, padded(1), padded(2), out]);
+        attention.query_starts(Ids::on_device_i32(memory(5, 20)))
+    };
+    let latent = |page| {
+        let cache = Tokens::paged(memory(1, 1 << 30), page, [576 * page, 0, 576]);
+        let shape = AttentionShape { kv_heads: 1, queries: 1, dim: 576, ..shape };
+        let table = Ids::on_device_i32(memory(5, 4 * 4 * 9000));
+        of_tensors(shape, [padded(0), cache, cache, padded(3)]).value_dim(512).block_table(table)
+    };
+    let (one, prefill) =
+        (|| attention(AttentionShape { queries: 1, ..shape }), "attention_sm90_128x128_f16");
+    let (decode, mixed) =
+        ("decode_128_f16 attention_merge", format!("attention_list_work {prefill}"));
+    for (attention, expected) in [
+        (one(), decode.into()),
+        (one().batch_invariant(), "decode_128_f16".into()),
+        (one().workspace(memory(4, 16)), "decode_128_f16".into()),
+        (attention(shape), prefill.into()),
+        (
+            attention(shape).fp8_cache(crate::Fp8::E4M3, 1.0, 1.0),
+            "decode_128_fp8 attention_merge".into(),
+        ),
+        (attention(shape).mask(DenseMask::bytes(vast(5)).for_each_head([0, 8, 0])), decode.into()),
+        (packed(8, 2000), decode.into()),
+        (packed(500, 4), decode.into()),
+        (packed(500, 2000), format!("{mixed} {decode}")),
+        (
+            packed(500, 2000).query_starts([0, 500, 500, 990, 1490]),
+            format!("{mixed} attention_merge"),
+        ),
+        (packed(500, 2000).query_starts([0, 1, 2, 3, 11]), decode.into()),
+        (latent(64), "decode_mla_f16 attention_merge".into()),
+        (latent(1), "decode_576_f16 attention_merge".into()),
+    ] {
+        assert_eq!(kernels(attention.clone(), HOPPER), expected as String, "{attention:?}");
+    }
+}
+
+#[test]
+fn decode_fits_small_gpus_and_its_workspace_is_bounded() {
+    let small = Hardware { shared_bytes: 99 << 10, ..AMPERE };
+    for (hardware, dim) in [HOPPER, AMPERE, small]
+        .into_iter()
+        .flat_map(|each| [64, 128, 256, 512].map(|dim| (each, dim)))
+    {
+        let shape =
+            AttentionShape { batch: 999, heads: 128, kv_heads: 1, queries: 8, keys: 1 << 20, dim };
+        for v in [padded(1), padded(2)] {
+            let attention = of_tensors(shape, [padded(0), padded(1), v, padded(3)]);
+            let computation = plan(attention, hardware).unwrap();
+            assert!(computation.program.launches[0].grid.shared_bytes <= hardware.shared_bytes);
+            assert!(
+                length_of(&computation, "the workspace") <= hardware.sms as usize * (259 << 10)
+            );
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The embedded PTX, which the driver compiles on first use.
 
+use kvferry_kernels::attention::decode;
 use kvferry_kernels::manifest::{AFTER_HOPPER, Builds, Entry, MODULES};
 use kvferry_kernels::movement;
 use parking_lot::{Mutex, RwLock};
@@ -21,6 +22,8 @@ fn ptx(module: &str, is_tuned: bool) -> &'static str {
         ("neighbour", _) => include_str!("../../ptx/neighbour.sm_80.ptx"),
         ("attention", _) => include_str!("../../ptx/attention.sm_80.ptx"),
         ("attention_hopper", _) => include_str!("../../ptx/attention_hopper.sm_90a.ptx"),
+        ("decode", false) => include_str!("../../ptx/decode.sm_80.ptx"),
+        ("decode", true) => include_str!("../../ptx/decode.sm_90.ptx"),
         ("conv", _) => include_str!("../../ptx/conv.sm_80.ptx"),
         ("conv_hopper", _) => include_str!("../../ptx/conv_hopper.sm_90a.ptx"),
         _ => unreachable!("{module} is not embedded"),
@@ -59,7 +62,8 @@ impl Modules {
         let module = MODULES.iter().find(|module| module.entries.contains(&entry));
         let module = module.expect("the manifest lists the entry");
         let shared = (module.builds != Builds::Both).then(|| find(!hardware.has_bulk)).flatten();
-        let has_buffers = hardware.has_bulk && *module == movement::MODULE;
+        let has_buffers =
+            hardware.has_bulk && *module == movement::MODULE || *module == decode::MODULE;
         let shared_bytes = if has_buffers { hardware.shared_bytes } else { entry.shared_bytes };
         let load = || {
             let mut ptx = entry_alone(ptx(module.name, hardware.has_bulk), entry.name);

@@ -22,8 +22,9 @@ pub struct Operand<'a> {
 #[derive(Default)]
 pub struct Computation<'a> {
     pub program: Program,
-    /// They go at the start of the last launch's parameters.
+    /// They go at the start of the parameters of launch `mapped_launch`.
     pub maps: Vec<MapSpec>,
+    pub mapped_launch: usize,
     pub operands: Vec<Operand<'a>>,
     pub summary: String,
     pub reason: &'static str,
@@ -89,6 +90,11 @@ impl<'a> Computation<'a> {
         self.program.launches.push_mut(Launch::new(entry, params, grid))
     }
 
+    /// Gives the next launch its tensor maps.
+    pub fn set_maps(&mut self, maps: Vec<MapSpec>) {
+        (self.maps, self.mapped_launch) = (maps, self.program.launches.len());
+    }
+
     /// Checks where its memory lies, and encodes its tensor maps.
     pub fn bind(mut self, device: &Device) -> Result<Plan<'a>> {
         let gpu = device.gpu()?;
@@ -102,13 +108,13 @@ impl<'a> Computation<'a> {
             computation: Some(self.summary),
             ..Summary::default()
         };
-        let Some(last) = self.program.launches.last_mut() else {
+        let Some(mapped) = self.program.launches.get_mut(self.mapped_launch) else {
             return Ok(Plan::empty(device, summary));
         };
         let maps = self.maps.iter().map(|spec| gpu.context().tensor_map(spec));
         let maps = maps.collect::<Result<Vec<_>>>()?;
-        last.params[..size_of_val(&maps[..])].copy_from_slice(bytemuck::cast_slice(&maps));
-        last.uses_pdl &= gpu.has_pdl();
+        mapped.params[..size_of_val(&maps[..])].copy_from_slice(bytemuck::cast_slice(&maps));
+        self.program.launches.iter_mut().for_each(|launch| launch.uses_pdl &= gpu.has_pdl());
         Plan::with_kernels(device, summary, self.program)
     }
 

@@ -15,7 +15,7 @@ const PERIOD: usize = 1_000_003;
 fn realistic(len: usize, dim: usize) -> Floats {
     let (mut kv, draws) = (Floats::poisoned(Element::Bf16, len), draws(PERIOD, 0));
     for (index, &draw) in (0..len).zip(draws.iter().cycle()) {
-        kv.set(index, normal(draw) * if index % dim % 29 == 0 { 6.0 } else { 1.0 });
+        kv.set(index, normal(draw) * if (index % dim).is_multiple_of(29) { 6.0 } else { 1.0 });
     }
     kv
 }

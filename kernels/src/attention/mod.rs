@@ -1,9 +1,13 @@
-//! Context attention, softmax(Q Kᵀ × scale) V, fused in the manner of FlashAttention.
+//! Attention, softmax(Q Kᵀ × scale) V, fused in the manner of FlashAttention.
 //!
-//! A *work tile* is one tile of query rows of one head. It walks over the tiles of keys that its
-//! rows can see with an online softmax, so no score is ever stored. Under grouped-query attention
-//! (GQA), the heads of a group each read their shared KV head.
+//! In the prefill kernels, a *work tile* is one tile of query rows of one head. It walks over the
+//! tiles of keys that its rows can see with an online softmax, so no score is ever stored. Under
+//! grouped-query attention (GQA), the heads of a group each read their shared KV head. The kernels
+//! in [`decode`] read it once for them all.
 
+#[cfg(target_arch = "nvptx64")]
+mod broadcast;
+pub mod decode;
 #[cfg(all(target_arch = "nvptx64", feature = "attention_hopper"))]
 mod hopper;
 mod mask;
@@ -16,16 +20,20 @@ mod pack;
 mod params;
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
 mod portable;
-#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
-mod softmax;
+#[cfg(target_arch = "nvptx64")]
+pub mod softmax;
 mod tiling;
+mod work_list;
 mod work_tile;
 
 pub use mask::{MASK_KEYS, MASK_ROWS, PackedMask, bits_by_lane, range_bits};
 pub use params::{
-    DenseMask, HopperParams, Integers, Lengths, MAX_TOKENS, Pages, Params, UNBOUNDED, View,
+    Broadcast, HopperParams, Integers, Lengths, MAX_TOKENS, Pages, Params, UNBOUNDED, View,
 };
 pub use tiling::{HopperMemory, Tiling};
+pub use work_list::WorkList;
+#[cfg(target_arch = "nvptx64")]
+pub use work_tile::GpuReader;
 pub use work_tile::{Reader, Schedule, WorkTile};
 
 use crate::manifest::{Builds, Entry, Module};
@@ -42,29 +50,29 @@ pub struct Variant {
 macro_rules! variants {
     (
         $table:ident, $feature:literal, $module:ident, $params:ty, $threads:ident, $shared_bytes:ident;
-        $($f16:ident, $bf16:ident: $dim:literal x $rows:literal x $keys:literal;)*
+        $($f16:ident, $bf16:ident: $dim:literal / $value_dim:literal x $rows:literal x $keys:literal;)*
     ) => {
         pub const $table: [Variant; [$($dim, $dim),*].len()] = [$(
-            variants!(@row $f16, false, $dim, $rows, $keys, $params, $threads, $shared_bytes),
-            variants!(@row $bf16, true, $dim, $rows, $keys, $params, $threads, $shared_bytes),
+            variants!(@row $f16, false, $dim, $value_dim, $rows, $keys, $params, $threads, $shared_bytes),
+            variants!(@row $bf16, true, $dim, $value_dim, $rows, $keys, $params, $threads, $shared_bytes),
         )*];
         $(
-            variants!(@entry $f16, false, $dim, $rows, $keys, $feature, $module, $params);
-            variants!(@entry $bf16, true, $dim, $rows, $keys, $feature, $module, $params);
+            variants!(@entry $f16, false, $dim, $value_dim, $rows, $keys, $feature, $module, $params);
+            variants!(@entry $bf16, true, $dim, $value_dim, $rows, $keys, $feature, $module, $params);
         )*
     };
-    (@row $name:ident, $bf16:literal, $dim:literal, $rows:literal, $keys:literal, $params:ty, $threads:ident, $shared_bytes:ident) => {{
-        let tiling = Tiling { dim: $dim, rows: $rows, keys: $keys };
+    (@row $name:ident, $bf16:literal, $dim:literal, $value_dim:literal, $rows:literal, $keys:literal, $params:ty, $threads:ident, $shared_bytes:ident) => {{
+        let tiling = Tiling { dim: $dim, value_dim: $value_dim, rows: $rows, keys: $keys };
         let entry = Entry::new::<$params>(stringify!($name), tiling.$threads(), tiling.$shared_bytes());
         Variant { tiling, is_bf16: $bf16, entry }
     }};
-    (@entry $name:ident, $bf16:literal, $dim:literal, $rows:literal, $keys:literal, $feature:literal, $module:ident, $params:ty) => {
+    (@entry $name:ident, $bf16:literal, $dim:literal, $value_dim:literal, $rows:literal, $keys:literal, $feature:literal, $module:ident, $params:ty) => {
         #[cfg(all(target_arch = "nvptx64", feature = $feature))]
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: $params, own_tables: u64) {
             let addresses = [crate::param_address!($name, 0), own_tables];
             // SAFETY: the host passes a checked plan, on the grid that this tiling asks for.
-            unsafe { $module::run::<$bf16, $rows, { $keys / 2 }, { $dim / 2 }>(&params, addresses) }
+            unsafe { $module::run::<$bf16, $rows, { $keys / 2 }, { $value_dim / 2 }, $dim>(&params, addresses) }
         }
     };
 }
@@ -72,27 +80,30 @@ macro_rules! variants {
 // For each head size, the largest tile comes first.
 variants! {
     PORTABLE, "attention", portable, Params, portable_threads, portable_shared_bytes;
-    kvferry_attention_64x128_f16, kvferry_attention_64x128_bf16: 64 x 128 x 64;
-    kvferry_attention_64x64_f16, kvferry_attention_64x64_bf16: 64 x 64 x 64;
-    kvferry_attention_128x128_f16, kvferry_attention_128x128_bf16: 128 x 128 x 64;
-    kvferry_attention_128x64_f16, kvferry_attention_128x64_bf16: 128 x 64 x 64;
-    kvferry_attention_256x64_f16, kvferry_attention_256x64_bf16: 256 x 64 x 32;
+    kvferry_attention_64x128_f16, kvferry_attention_64x128_bf16: 64 / 64 x 128 x 64;
+    kvferry_attention_64x64_f16, kvferry_attention_64x64_bf16: 64 / 64 x 64 x 64;
+    kvferry_attention_128x128_f16, kvferry_attention_128x128_bf16: 128 / 128 x 128 x 64;
+    kvferry_attention_128x64_f16, kvferry_attention_128x64_bf16: 128 / 128 x 64 x 64;
+    kvferry_attention_256x64_f16, kvferry_attention_256x64_bf16: 256 / 256 x 64 x 32;
 }
 
 variants! {
     HOPPER, "attention_hopper", hopper, HopperParams, hopper_threads, hopper_shared_bytes;
-    kvferry_attention_sm90_64x192_f16, kvferry_attention_sm90_64x192_bf16: 64 x 192 x 128;
-    kvferry_attention_sm90_64x64_f16, kvferry_attention_sm90_64x64_bf16: 64 x 64 x 128;
-    kvferry_attention_sm90_128x128_f16, kvferry_attention_sm90_128x128_bf16: 128 x 128 x 128;
-    kvferry_attention_sm90_128x64_f16, kvferry_attention_sm90_128x64_bf16: 128 x 64 x 128;
-    kvferry_attention_sm90_256x128_f16, kvferry_attention_sm90_256x128_bf16: 256 x 128 x 64;
-    kvferry_attention_sm90_256x64_f16, kvferry_attention_sm90_256x64_bf16: 256 x 64 x 64;
+    kvferry_attention_sm90_64x192_f16, kvferry_attention_sm90_64x192_bf16: 64 / 64 x 192 x 128;
+    kvferry_attention_sm90_64x64_f16, kvferry_attention_sm90_64x64_bf16: 64 / 64 x 64 x 128;
+    kvferry_attention_sm90_128x128_f16, kvferry_attention_sm90_128x128_bf16: 128 / 128 x 128 x 128;
+    kvferry_attention_sm90_128x64_f16, kvferry_attention_sm90_128x64_bf16: 128 / 128 x 64 x 128;
+    kvferry_attention_sm90_192x128_f16, kvferry_attention_sm90_192x128_bf16: 192 / 128 x 128 x 64;
+    kvferry_attention_sm90_256x128_f16, kvferry_attention_sm90_256x128_bf16: 256 / 256 x 128 x 64;
+    kvferry_attention_sm90_256x64_f16, kvferry_attention_sm90_256x64_bf16: 256 / 256 x 64 x 64;
 }
 
 /// Threads in a block of the kernels below.
 pub const HELPER_THREADS: u32 = 4 * MASK_ROWS;
 /// Zeroes the counter of work tiles, and packs a dense mask: a block for each of its tiles.
 pub const PREPARE: Entry = Entry::new::<Params>("kvferry_attention_prepare", HELPER_THREADS, 0);
+/// Fills the [`WorkList`], on any grid.
+pub const LIST_WORK: Entry = Entry::new::<Params>("kvferry_attention_list_work", HELPER_THREADS, 0);
 /// Looks for negative values in a dense mask. It loops over its rows, so any grid will do.
 pub const CHECK_MASK: Entry =
     Entry::new::<Params>("kvferry_attention_check_mask", HELPER_THREADS, 0);
@@ -105,14 +116,16 @@ pub const NAIVE: [Entry; 3] = [
 
 pub const PORTABLE_MODULE: Module = Module {
     name: "attention",
-    entries: &crate::entries_of!(PORTABLE, PREPARE, CHECK_MASK, NAIVE[0], NAIVE[1], NAIVE[2]),
+    entries: &crate::entries_of!(
+        PORTABLE, PREPARE, LIST_WORK, CHECK_MASK, NAIVE[0], NAIVE[1], NAIVE[2]
+    ),
     builds: Builds::Portable,
     is_unrolled: true,
 };
 
 pub const HOPPER_MODULE: Module = Module {
     name: "attention_hopper",
-    entries: &crate::entries_of!(HOPPER),
+    entries: &crate::entries_of!(HOPPER, decode::MLA[0], decode::MLA[1]),
     builds: Builds::Hopper,
     is_unrolled: true,
 };

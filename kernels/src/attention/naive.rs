@@ -1,10 +1,12 @@
 //! Attention in three plain steps, with scores and weights stored in the inputs' precision. It is
 //! the yardstick for the fused kernels' error. Its schedule has a work tile for each row.
 
+use core::f32::consts::{LN_2, LOG2_E};
+
 use super::work_tile::GpuReader;
 use super::{Params, View, WorkTile};
 use crate::WARP_LANES;
-use crate::cuda::float::{exp2, fma, pack_as, unpack};
+use crate::cuda::float::{exp2, fma, pack_as, reciprocal, unpack, widen_e4m3};
 use crate::cuda::{memory, warp};
 
 /// One query. Its methods need keys and columns that exist.
@@ -55,15 +57,35 @@ impl Row<'_> {
         )
     }
 
-    /// The address of a key or a value, and whether its page exists.
+    /// The address of a key or a value, and whether it is used and its page exists.
     #[inline(always)]
     fn token(&self, view: &View, key: u32) -> (u64, bool) {
         let Self { params, work, reader, .. } = self;
         let place = match params.is_paged() {
-            true => params.page_of(work, key, *reader),
+            true => params.page_of(work, key, 1, *reader),
             false => view.coordinates(work.batch, work.key_start, key),
         };
-        (view.at(params.kv_head(work), place), !params.is_paged() || place.0 < params.pages.count)
+        let exists = !params.is_paged() || place.0 < params.pages.count;
+        (view.at(params.kv_head(work), place), exists && params.used_keys(work).contains(&key))
+    }
+
+    /// A pair of elements of a key or a value, as they are stored.
+    #[inline(always)]
+    fn cached_pair(&self, (address, exists): (u64, bool), pair: u32) -> [f32; 2] {
+        let (is_fp8, pair) = (self.params.is_fp8 != 0, u64::from(pair));
+        // SAFETY: the token has this pair.
+        let (bytes, halves) = unsafe {
+            let bytes = memory::load::<16>(address + 2 * pair, exists && is_fp8);
+            (bytes, memory::load::<32>(address + 4 * pair, exists && !is_fp8))
+        };
+        let widened = [0, 16].map(|shift| unpack(false, widen_e4m3(bytes)[0] >> shift));
+        if is_fp8 { widened } else { self.pair(halves) }
+    }
+
+    #[inline(always)]
+    fn cache_scale(&self, kv: usize) -> f32 {
+        // SAFETY: the row's head exists.
+        unsafe { self.params.cache_scale(kv, self.params.kv_head(&self.work)) }
     }
 
     #[inline(always)]
@@ -84,22 +106,19 @@ impl Row<'_> {
         unsafe { memory::store::<16>(self.scores + 2 * u64::from(key), reg, true) }
     }
 
-    /// The scaled score, or minus infinity if the key is hidden.
+    /// The logit times log2(e), or minus infinity if the key is hidden.
     #[inline(always)]
     fn masked_score(&self, key: u32) -> f32 {
-        let Self { params: Params { dense, scale, .. }, work, .. } = self;
-        let address = dense.address
-            + u64::from(work.batch) * dense.batch
-            + u64::from(work.first_row) * dense.row
-            + u64::from(key) * dense.element_bytes;
-        // SAFETY: the mask, if there is one, has an element for each query and key.
-        let element = unsafe {
-            memory::load::<8>(address, dense.element_bytes == 1)
-                | memory::load::<16>(address, dense.element_bytes == 2) << 17
-        };
-        let sees = self.params.visible(work, work.first_row).contains(&key)
-            && (dense.address == 0 || element != 0);
-        if sees { self.score(key) * scale } else { f32::NEG_INFINITY }
+        let Self { params, work, .. } = self;
+        let place = [work.batch, work.head, work.first_row, key];
+        // SAFETY: a mask or a bias has an element for each query and key.
+        let (shows, bias) =
+            unsafe { (params.dense.shows(place, true), params.bias.float_or(0.0, place, true)) };
+        let tanh = |x: f32| 1.0 - 2.0 * reciprocal(1.0 + exp2(2.0 * LOG2_E * x));
+        let score = self.score(key);
+        let score = if params.softcap == 0.0 { score } else { tanh(score * params.softcap) };
+        let sees = shows && params.visible(work, work.first_row).contains(&key);
+        if sees { score * params.scale + bias / LN_2 } else { f32::NEG_INFINITY }
     }
 }
 
@@ -113,22 +132,14 @@ fn across_warp(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
 unsafe extern "ptx-kernel" fn kvferry_naive_scores(params: Params, own_tables: u64) {
     let scores = |row: &Row| {
         share(row.keys(), |key| {
-            let (query, (address, exists), mut sum) =
-                (row.own(&params.q), row.token(&params.k, key), 0.0);
-            for offset in (0..params.dim / 8).map(|chunk| 16 * u64::from(chunk)) {
-                // SAFETY: both tokens have this chunk.
-                let (q, k) = unsafe {
-                    (
-                        memory::load_vector(query + offset, true),
-                        memory::load_vector(address + offset, exists),
-                    )
-                };
-                for (&q, &k) in q.iter().zip(&k) {
-                    let (q, k) = (row.pair(q), row.pair(k));
-                    sum = fma(q[1], k[1], fma(q[0], k[0], sum));
-                }
+            let (query, token, mut sum) = (row.own(&params.q), row.token(&params.k, key), 0.0);
+            for pair in 0..params.dim / 2 {
+                // SAFETY: the query has this pair.
+                let q = row.pair(unsafe { memory::load::<32>(query + 4 * u64::from(pair), true) });
+                let k = row.cached_pair(token, pair);
+                sum = fma(q[1], k[1], fma(q[0], k[0], sum));
             }
-            row.set_score(key, sum);
+            row.set_score(key, sum * row.cache_scale(0));
         });
     };
     // SAFETY: the host passes a checked plan.
@@ -138,11 +149,13 @@ unsafe extern "ptx-kernel" fn kvferry_naive_scores(params: Params, own_tables: u
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_naive_softmax(params: Params, own_tables: u64) {
     let softmax = |row: &Row| {
-        let (mut top, mut sum) = (f32::MIN, 0.0);
+        // SAFETY: the row's head exists.
+        let sink = unsafe { params.sink(row.work.head) } * LOG2_E;
+        let (mut top, mut sum) = (sink.max(f32::MIN), 0.0);
         share(row.keys(), |key| top = top.max(row.masked_score(key)));
         let top = across_warp(top, f32::max);
         share(row.keys(), |key| sum += exp2(row.masked_score(key) - top));
-        let sum = across_warp(sum, |a, b| a + b).max(f32::MIN_POSITIVE);
+        let sum = (across_warp(sum, |a, b| a + b) + exp2(sink - top)).max(f32::MIN_POSITIVE);
         share(row.keys(), |key| row.set_score(key, exp2(row.masked_score(key) - top) / sum));
     };
     // SAFETY: the host passes a checked plan.
@@ -153,16 +166,15 @@ unsafe extern "ptx-kernel" fn kvferry_naive_softmax(params: Params, own_tables: 
 unsafe extern "ptx-kernel" fn kvferry_naive_output(params: Params, own_tables: u64) {
     let output = |row: &Row| {
         let is_stored = params.out.is_packed == 0 || row.work.first_row < row.work.queries;
-        share(params.dim / 2, |pair| {
+        share(params.value_dim / 2, |pair| {
             let (offset, mut sums) = (4 * u64::from(pair), [0.0; 2]);
             for key in 0..row.keys() {
-                let (address, exists) = row.token(&params.v, key);
-                // SAFETY: the token has these columns.
-                let values = row.pair(unsafe { memory::load::<32>(address + offset, exists) });
+                let values = row.cached_pair(row.token(&params.v, key), pair);
                 let weight = row.score(key);
                 sums = [0, 1].map(|index| fma(weight, values[index], sums[index]));
             }
-            let reg = pack_as(params.is_bf16 != 0, sums[0], sums[1]);
+            let [first, second] = sums.map(|sum| sum * row.cache_scale(1));
+            let reg = pack_as(params.is_bf16 != 0, first, second);
             // SAFETY: the output has this row and these columns.
             unsafe { memory::store::<32>(row.own(&params.out) + offset, reg, is_stored) }
         });

@@ -4,7 +4,7 @@ use cuda_std::thread;
 
 use super::mask::ones;
 use super::work_tile::GpuReader;
-use super::{DenseMask, MASK_KEYS, MASK_ROWS, Params, bits_by_lane};
+use super::{Broadcast, MASK_KEYS, MASK_ROWS, Params, bits_by_lane};
 use crate::cuda::{memory, warp};
 
 /// Keys that each thread packs.
@@ -44,16 +44,23 @@ unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tabl
     }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_attention_list_work(params: Params, own_tables: u64) {
+    // SAFETY: the host passes a checked plan, whose workspace has room for the list.
+    unsafe {
+        params.list_work(warp::index_in_grid(), GpuReader::new(own_tables), |address, entry| {
+            memory::store_vector(address, entry, true)
+        })
+    }
+}
+
 /// A bit for each of 32 keys, which is right for those that are `wanted`.
 ///
 /// # Safety
 /// The wanted keys exist, and if any is wanted and the row `has_all`, so do the others.
 #[inline(always)]
-unsafe fn read(mask: &DenseMask, [batch, row, key]: [u32; 3], wanted: u32, has_all: bool) -> u32 {
-    let first = mask.address
-        + u64::from(batch) * mask.batch
-        + u64::from(row) * mask.row
-        + u64::from(key) * mask.element_bytes;
+unsafe fn read(mask: &Broadcast, [batch, row, key]: [u32; 3], wanted: u32, has_all: bool) -> u32 {
+    let first = mask.at([batch, 0, row, key]);
     let is_bytes = mask.element_bytes == 1;
     let mut bits = 0;
     // SAFETY: the same contract, and whole vectors are aligned.
@@ -72,7 +79,7 @@ unsafe fn read(mask: &DenseMask, [batch, row, key]: [u32; 3], wanted: u32, has_a
             let mut rest = wanted;
             while rest != 0 {
                 let index = rest.trailing_zeros();
-                let address = first + u64::from(index) * mask.element_bytes;
+                let address = first + u64::from(index) * mask.key;
                 let value = memory::load::<8>(address, is_bytes)
                     | memory::load::<16>(address, !is_bytes) << 17;
                 bits |= u32::from(value != 0) << index;

@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{PackedMask, Schedule};
+use super::decode::Split;
+use super::{PackedMask, Schedule, WorkList};
 use crate::common::divisor::Divisor;
 use crate::common::table::Table;
 use crate::common::tile::TensorMap;
@@ -41,10 +42,12 @@ pub struct Lengths {
     pub integers: Integers,
     /// Whether the table holds starts, with one more entry for the end.
     pub is_cumulative: u32,
+    /// The extent of whatever is padded. For the rest it is only a hint.
     pub most: u32,
     /// Tokens in the shortest packed tensor.
     pub capacity: u32,
-    pub unused: u32,
+    /// What a length is clamped to.
+    pub limit: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -60,15 +63,19 @@ pub struct Pages {
     pub box_rows: u32,
 }
 
-/// The caller's mask, in which anything but zero is visible. Strides are in bytes.
+/// A mask, a bias or a value for each head. Strides are in bytes, and 0 where it repeats.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct DenseMask {
+pub struct Broadcast {
     /// 0 if there is none.
     pub address: u64,
     pub batch: u64,
+    pub head: u64,
     pub row: u64,
-    pub element_bytes: u64,
+    pub key: u64,
+    /// 0 if there is none.
+    pub element_bytes: u32,
+    pub is_bf16: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -87,14 +94,28 @@ pub struct Params {
     pub queries: Lengths,
     pub keys: Lengths,
     pub pages: Pages,
-    pub dense: DenseMask,
+    /// Anything but zero is visible.
+    pub dense: Broadcast,
+    pub bias: Broadcast,
+    pub sinks: Broadcast,
+    /// Of K and V, for each KV head. Where one is absent, `fixed_scales` has it.
+    pub scales: [Broadcast; 2],
+    pub list: WorkList,
+    pub split: Split,
     pub packed: PackedMask,
     pub schedule: Schedule,
     /// Query heads for each KV head: the GQA group size.
     pub group: Divisor,
     pub dim: u32,
-    /// Times log2(e), and above 0.
+    pub value_dim: u32,
+    /// Times log2(e), and above 0. Under a soft cap, it is the cap.
     pub scale: f32,
+    /// The scale over the cap, by which scores are multiplied before their tanh; or 0.
+    pub softcap: f32,
+    pub fixed_scales: [f32; 2],
+    pub batch: u32,
+    /// Whether K and V hold e4m3.
+    pub is_fp8: u32,
     /// Keys that a row sees before and after its diagonal.
     pub window: [u32; 2],
     /// Whether the diagonal ends at the last key, rather than starts at the first.

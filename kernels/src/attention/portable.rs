@@ -6,7 +6,7 @@ use core::array;
 
 use cuda_std::thread;
 
-use super::softmax::{OnlineSoftmax, apply_mask, operand, rescale, window_bits};
+use super::softmax::{OnlineSoftmax, apply_mask, apply_softcap, operand, rescale, window_bits};
 use super::work_tile::GpuReader;
 use super::{MASK_KEYS, Params, Tiling, View, WorkTile};
 use crate::WARP_LANES;
@@ -21,7 +21,8 @@ use crate::cuda::{memory, mma, shared, warp};
 const MAX_M_TILES: usize = 2;
 
 /// `S` and `O` are the registers of scores and of output in an M tile.
-struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize> {
+struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+{
     params: &'a Params,
     reader: GpuReader,
     warp: u32,
@@ -30,27 +31,36 @@ struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usi
 /// # Safety
 /// The launch is that of a checked plan for this tiling.
 #[inline(always)]
-pub unsafe fn run<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>(
+pub unsafe fn run<
+    const BF16: bool,
+    const ROWS: u32,
+    const S: usize,
+    const O: usize,
+    const DIM: u32,
+>(
     params: &Params,
     [_, own_tables]: [u64; 2],
 ) {
     // SAFETY: the same contract.
     unsafe {
         let reader = GpuReader::new(own_tables);
-        let block = Block::<BF16, ROWS, S, O> {
+        let block = Block::<BF16, ROWS, S, O, DIM> {
             params,
             reader,
             warp: warp::uniform(warp::index_in_block()),
         };
-        block.run(&params.work_tile(thread::block_idx_x(), ROWS, reader));
+        if thread::block_idx_x() < params.work_tiles(reader) {
+            block.run(&params.work_tile(thread::block_idx_x(), ROWS, reader));
+        }
     }
 }
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
-    Block<'_, BF16, ROWS, S, O>
+impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+    Block<'_, BF16, ROWS, S, O, DIM>
 {
     const KEYS: u32 = 2 * S as u32;
-    const TILING: Tiling = Tiling { dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
+    const TILING: Tiling =
+        Tiling { dim: DIM, value_dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
     const M_TILES: usize = (ROWS / WARPGROUP_ROWS) as usize;
     const K: u32 = Self::TILING.query_bytes();
     const V: u32 = Self::K + Self::TILING.key_bytes();
@@ -68,19 +78,19 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
             if tile < tiles.end {
                 let place = params.q.coordinates(work.batch, work.query_start, work.first_row);
                 self.copy_rows(
-                    0,
+                    (0, params.dim),
                     ROWS,
                     &params.q,
                     params.q.at(work.head, place),
-                    work.queries - work.first_row,
+                    [0, (work.queries - work.first_row) as i32],
                 );
-                self.copy_keys(Self::K, &params.k, tile);
+                self.copy_keys((Self::K, params.dim), &params.k, tile);
             }
             while tile < self.end_tile() {
                 let key = tile * Self::KEYS;
                 // 2. S = Q Kᵀ, while V loads.
                 finish_copies();
-                self.copy_keys(Self::V, &params.v, tile);
+                self.copy_keys((Self::V, params.value_dim), &params.v, tile);
                 let mut scores = self.scores();
 
                 // 3. Start to load the next tile of K.
@@ -88,9 +98,10 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 let end = self.end_tile();
                 tile = self.next_visible(tile + 1, end);
                 if tile < end {
-                    self.copy_keys(Self::K, &params.k, tile);
+                    self.copy_keys((Self::K, params.dim), &params.k, tile);
                 }
-                // 4. Mask, unless every row sees every key of the tile.
+                // 4. Cap the scores, and mask them unless every row sees every key of the tile.
+                Self::for_m_tiles(|m_tile| apply_softcap(&mut scores[m_tile], params));
                 let first_row = self.work_tile().first_row + self.m_tile_row(0);
                 let clear = params.clear_keys(&self.work_tile(), first_row..first_row + ROWS / 4);
                 if key < clear.start || key + Self::KEYS > clear.end {
@@ -201,9 +212,14 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
         )
     }
 
-    /// Starts to fill a tile. `source` gives the address of a row, and whether it exists.
+    /// Starts to fill a tile, whose rows have `dim` elements. `source` gives the address of a row, and whether it exists.
     #[inline(always)]
-    unsafe fn copy(&self, tile: u32, rows: u32, mut source: impl FnMut(u32, u32) -> (u64, bool)) {
+    unsafe fn copy(
+        &self,
+        (tile, dim): (u32, u32),
+        rows: u32,
+        mut source: impl FnMut(u32, u32) -> (u64, bool),
+    ) {
         let (chunks, thread) = (
             Self::TILING.dim / 8,
             optimisation_barrier(thread::thread_idx_x()) % WARPGROUP_THREADS,
@@ -220,28 +236,36 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 shared::copy_chunk(
                     to,
                     address + u64::from(chunk * CHUNK_BYTES),
-                    exists & (8 * chunk < self.params.dim),
+                    exists & (8 * chunk < dim),
                 )
             };
         }
         shared::commit_copies();
     }
 
+    /// Only the rows from `start` to `end` exist.
     #[inline(always)]
-    unsafe fn copy_rows(&self, tile: u32, rows: u32, view: &View, address: u64, remaining: u32) {
+    unsafe fn copy_rows(
+        &self,
+        tile: (u32, u32),
+        rows: u32,
+        view: &View,
+        address: u64,
+        [start, end]: [i32; 2],
+    ) {
         let mut next = address;
         let source = |first: u32, further: u32| {
             let rows =
                 if further == 0 { first } else { WARPGROUP_THREADS / (Self::TILING.dim / 8) };
             next += u64::from(rows) * view.token;
-            (next, (further as i32) < remaining as i32 - first as i32)
+            (next, (start - first as i32..end - first as i32).contains(&(further as i32)))
         };
         // SAFETY: the module's contract.
         unsafe { self.copy(tile, rows, source) }
     }
 
     #[inline(always)]
-    unsafe fn copy_keys(&self, tile: u32, view: &View, number: u32) {
+    unsafe fn copy_keys(&self, tile: (u32, u32), view: &View, number: u32) {
         let (Self { params, reader, .. }, key) = (self, number * Self::KEYS);
         // SAFETY: the module's contract.
         unsafe {
@@ -251,7 +275,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 // Each lane looks up one of the rows that its warp copies, and passes it round.
                 let (together, lane) = (WARP_LANES / (Self::TILING.dim / 8), warp::opaque_lane());
                 let row = (lane / together * 4 + self.warp) * together + lane % together;
-                let place = params.page_of(work, key + row % Self::KEYS, *reader);
+                let place = params.page_of(work, key + row % Self::KEYS, 1, *reader);
                 let found = if place.0 < params.pages.count { view.at(head, place) } else { 0 };
                 self.copy(tile, Self::KEYS, |first, further| {
                     let address = warp::shuffle_wide(found, further / 4 + first % together);
@@ -259,7 +283,9 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 });
             } else {
                 let address = view.at(head, view.coordinates(work.batch, work.key_start, key));
-                self.copy_rows(tile, Self::KEYS, view, address, work.keys - key);
+                let used = params.used_keys(work);
+                let rows = [used.start, used.end].map(|end| end as i32 - key as i32);
+                self.copy_rows(tile, Self::KEYS, view, address, rows);
             }
         }
     }

@@ -1,21 +1,33 @@
 //! The online softmax of a warp's 16 rows, of which each lane has a share in two.
 
 use core::array;
-use core::f32::consts::LN_2;
+use core::f32::consts::{LN_2, LOG2_E};
 
 use super::{Params, WorkTile, range_bits};
 use crate::common::epilogue::{ATOM_ACCUMULATORS, ROW_STEP, atom_by_rows, share_of_atom};
 use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES};
-use crate::cuda::float::{exp2, fma, log2, pack, reciprocal};
+use crate::cuda::float::{exp2, fma, log2, pack, reciprocal, tanh};
 use crate::cuda::{memory, warp};
 
 /// A row's base moves only when a score passes it by this many powers of two, so most tiles need no
 /// rescaling. Weights of up to 256 lose nothing in f16.
 const HEADROOM: f32 = 8.0;
 
+/// From here, the rounding of a scaled base could make every weight overflow or vanish.
+const HUGE: f32 = (1 << 26) as f32;
+
+/// Weights within 2 to this power of 1 fit bf16, and leave f32 room for values from 2^-50 to 2^24.
+const MAX_BOUND: f32 = 75.0;
+
+/// Whether a soft cap keeps weights in bf16's range with no base at all.
+#[inline(always)]
+pub fn is_bounded(params: &Params) -> bool {
+    (params.softcap != 0.0) & (params.scale <= MAX_BOUND)
+}
+
 /// The row that a register belongs to: 0 or 1.
 #[inline(always)]
-const fn row_of(register: usize) -> usize {
+pub const fn row_of(register: usize) -> usize {
     register / 2 % 2
 }
 
@@ -55,11 +67,24 @@ pub fn window_bits(params: &Params, work: &WorkTile, first_row: u32, first_key: 
 
 #[inline(always)]
 pub fn apply_mask<const S: usize>(scores: &mut [f32; S], bits: [u32; 2]) {
+    replace_hidden(scores, bits, f32::NEG_INFINITY);
+}
+
+#[inline(always)]
+fn replace_hidden<const S: usize>(scores: &mut [f32; S], bits: [u32; 2], hidden: f32) {
     for row in 0..2 {
         for bit in 0..S / 2 {
             let score = &mut scores[bit / 2 * 4 + 2 * row + bit % 2];
-            *score = if bits[row] & 1 << bit != 0 { *score } else { f32::NEG_INFINITY };
+            *score = if bits[row] & 1 << bit != 0 { *score } else { hidden };
         }
+    }
+}
+
+/// The first half of a soft cap, if there is one. The softmax's scale is the other.
+#[inline(always)]
+pub fn apply_softcap<const S: usize>(scores: &mut [f32; S], params: &Params) {
+    if params.softcap != 0.0 {
+        scores.iter_mut().for_each(|score| *score = tanh(*score * params.softcap));
     }
 }
 
@@ -83,16 +108,43 @@ pub unsafe fn rescale<const O: usize>(out: &mut [f32; O], factors: [f32; 2]) {
     }
 }
 
+/// A row's weights so far: each is exp(its logit - base), and they add up to `sum`.
+#[derive(Clone, Copy)]
+pub struct Totals {
+    pub base: f32,
+    pub sum: f32,
+}
+
+impl Totals {
+    pub const NONE: Self = Self { base: f32::NEG_INFINITY, sum: 0.0 };
+
+    /// What its weights are multiplied by under a `base` that is no lower.
+    #[inline(always)]
+    pub fn factor_for(self, base: f32) -> f32 {
+        if self.base == base { 1.0 } else { exp2((self.base - base) * LOG2_E) }
+    }
+
+    /// What normalises the row, and its log-sum-exp. A sink is a logit with no value.
+    #[inline(always)]
+    pub fn finish(self, sink: f32) -> (f32, f32) {
+        let base = self.base.max(sink);
+        let of_sink = exp2((sink - base.max(f32::MIN)) * LOG2_E);
+        let sum = fma(self.sum, self.factor_for(base), of_sink);
+        let inverse = if sum == 0.0 { 0.0 } else { self.factor_for(base) * reciprocal(sum) };
+        (inverse, fma(log2(sum), LN_2, base))
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct OnlineSoftmax {
-    /// Weights are 2^(scaled score - base). It starts finite, so that a hidden score gives 0.
+    /// Weights are 2^((score - base) × scale).
     bases: [f32; 2],
     /// Of this lane's weights only.
     sums: [f32; 2],
 }
 
 impl OnlineSoftmax {
-    pub const NEW: Self = Self { bases: [f32::MIN; 2], sums: [0.0; 2] };
+    pub const NEW: Self = Self { bases: [f32::NEG_INFINITY; 2], sums: [0.0; 2] };
 
     /// Turns scores into weights, and returns the factors for the output so far.
     ///
@@ -103,16 +155,53 @@ impl OnlineSoftmax {
         // SAFETY: the same contract.
         let tops =
             unsafe { across_rows([0, 1].map(|row| fold_row(scores, row, f32::max)), f32::max) };
-        let (tops, old) = (tops.map(|top| top * scale), self.bases);
+        let rises = [0, 1].map(|row| (tops[row] - self.bases[row]) * scale);
         self.bases =
-            [0, 1].map(|row| if tops[row] > old[row] + HEADROOM { tops[row] } else { old[row] });
-        let factors = [0, 1].map(|row| exp2(old[row] - self.bases[row]));
+            [0, 1].map(|row| if rises[row] > HEADROOM { tops[row] } else { self.bases[row] });
+        let factors = rises.map(|rise| exp2(if rise > HEADROOM { -rise } else { 0.0 }));
+        // Huge scores that differ at all are far apart, so a power of two, which is exact, will do.
+        let exact = f32::from_bits(scale.to_bits() & 0x7f80_0000);
+        let scales = self.bases.map(|base| if (base * scale).abs() < HUGE { scale } else { exact });
+        // An offset that is finite gives a hidden score a weight of 0.
+        let offsets = [0, 1].map(|row| (-self.bases[row] * scales[row]).min(f32::MAX));
         for (register, score) in scores.iter_mut().enumerate() {
-            *score = exp2(fma(*score, scale, -self.bases[row_of(register)]));
+            *score = exp2(fma(*score, scales[row_of(register)], offsets[row_of(register)]));
         }
         self.sums = [0, 1]
             .map(|row| fma(self.sums[row], factors[row], fold_row(scores, row, |a, b| a + b)));
         factors
+    }
+
+    /// In place of a soft cap, a mask and [`update`](Self::update), if the weights are bf16 and
+    /// [bounded](is_bounded). With no maximum to wait for, the tanh and the exponential overlap.
+    #[inline(always)]
+    pub fn update_bounded<const S: usize>(
+        &mut self,
+        scores: &mut [f32; S],
+        params: &Params,
+        mask: Option<impl FnOnce() -> [u32; 2]>,
+    ) {
+        scores
+            .iter_mut()
+            .for_each(|score| *score = exp2(tanh(*score * params.softcap) * params.scale));
+        let sums_of = |scores: &[f32; S]| [0, 1].map(|row| fold_row(scores, row, |a, b| a + b));
+        let mut sums = sums_of(scores);
+        if let Some(bits) = mask {
+            replace_hidden(scores, bits(), 0.0);
+            sums = sums_of(scores);
+        }
+        *self = Self { bases: [0.0; 2], sums: [0, 1].map(|row| self.sums[row] + sums[row]) };
+    }
+
+    /// Of this lane's two rows. A score times `logit_scale` is a logit.
+    ///
+    /// # Safety
+    /// The whole warp calls it.
+    #[inline(always)]
+    pub unsafe fn totals(&self, logit_scale: f32) -> [Totals; 2] {
+        // SAFETY: the same contract.
+        let sums = unsafe { across_rows(self.sums, |a, b| a + b) };
+        [0, 1].map(|row| Totals { base: self.bases[row] * logit_scale, sum: sums[row] })
     }
 
     /// Normalises the 16 rows from `first_row`, and stores them and their log-sum-exp.
@@ -130,16 +219,14 @@ impl OnlineSoftmax {
     ) {
         let lane = warp::opaque_lane();
         // SAFETY: the same contract.
-        let sums = unsafe { across_rows(self.sums, |a, b| a + b) };
-        let inverses = sums.map(|sum| if sum == 0.0 { 0.0 } else { reciprocal(sum) });
+        let (totals, sink) = unsafe { (self.totals(params.scale * LN_2), params.sink(work.head)) };
+        let finished = totals.map(|totals| totals.finish(sink));
+        let inverses = finished.map(|(inverse, _)| inverse);
         if params.log_sum_exp != 0 {
-            let head = u64::from(work.batch * params.schedule.heads() + work.head);
-            let values = [0, 1].map(|half| (self.bases[half] + log2(sums[half])) * LN_2);
-            for (half, &value) in values.iter().enumerate() {
+            for (half, &(_, value)) in finished.iter().enumerate() {
                 let row = first_row + lane / 4 + 8 * half as u32;
                 let value = if row < work.queries { value } else { f32::NEG_INFINITY };
-                let address = params.log_sum_exp
-                    + 4 * (head * u64::from(params.queries.most) + u64::from(row));
+                let address = params.log_sum_exp_at(work.batch, work.head, row);
                 // SAFETY: the row is one of the table's.
                 unsafe {
                     memory::store::<32>(
@@ -169,7 +256,7 @@ impl OnlineSoftmax {
                     let regs =
                         regs.map(|reg| if first_row + row + step < work.queries { reg } else { 0 });
                     let is_inside = first_row + row + step < end_row
-                        && atom * ATOM_COLUMNS + 8 * chunk < params.dim;
+                        && atom * ATOM_COLUMNS + 8 * chunk < params.value_dim;
                     let offset =
                         u64::from(step) * params.out.token + u64::from(atom * ATOM_COLUMNS * 2);
                     memory::store_vector(first + offset, regs, is_inside);

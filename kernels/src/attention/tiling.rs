@@ -6,6 +6,7 @@ use crate::common::tile::{STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_TH
 pub struct Tiling {
     /// Smaller heads are padded with zeros.
     pub dim: u32,
+    pub value_dim: u32,
     pub rows: u32,
     pub keys: u32,
 }
@@ -32,6 +33,10 @@ impl Tiling {
         self.keys * self.dim * 2
     }
 
+    pub const fn value_bytes(self) -> u32 {
+        self.keys * self.value_dim * 2
+    }
+
     pub const fn mask_bytes(self) -> u32 {
         self.rows * super::MASK_KEYS / 8
     }
@@ -55,10 +60,14 @@ impl Tiling {
     }
 
     pub const fn hopper_memory(self) -> HopperMemory {
-        let stages = if self.dim == 64 { 4 } else { 2 };
+        let stages = match self.dim {
+            64 => 4,
+            192 => 3,
+            _ => 2,
+        };
         let keys = self.query_bytes();
         let values = keys + stages * self.key_bytes();
-        let staging = values + stages * self.key_bytes();
+        let staging = values + stages * self.value_bytes();
         let masks = staging + self.rows / WARP_ROWS * STAGING_BYTES;
         let first = masks + stages * self.mask_bytes();
         let barriers = [first, first + 64, first + 128, first + 144, first + 176];

@@ -7,32 +7,59 @@ use bytemuck::{Pod, Zeroable};
 use super::{Integers, Lengths, Params, View};
 use crate::common::divisor::Divisor;
 
+/// K and V of this size stay in L2 while their heads are worked on.
+const L2_GROUP_BYTES: u32 = 16 << 20;
+
 /// Reads a plan's tables.
 pub trait Reader: Copy {
     fn read(self, integers: Integers, index: u32) -> u32;
+    /// An entry of the [`WorkList`](super::WorkList).
+    fn listed(self, address: u64) -> [u32; 4];
 }
 
-#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+#[cfg(target_arch = "nvptx64")]
 #[derive(Clone, Copy)]
-pub struct GpuReader(u64);
+pub struct GpuReader {
+    own_tables: u64,
+    is_early: bool,
+}
 
-#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+#[cfg(target_arch = "nvptx64")]
 impl GpuReader {
     /// # Safety
     /// The launch's own tables lie at this address, and the host has checked its tables' lengths.
     #[inline(always)]
     pub unsafe fn new(own_tables: u64) -> Self {
-        Self(own_tables)
+        Self { own_tables, is_early: false }
+    }
+
+    /// An early reader may run while an earlier kernel still writes the tables. What it finds is
+    /// clamped like any other table's entry, and is only good for a guess.
+    #[inline(always)]
+    pub fn early(self, is_early: bool) -> Self {
+        Self { is_early, ..self }
     }
 }
 
-#[cfg(all(target_arch = "nvptx64", any(feature = "attention", feature = "attention_hopper")))]
+#[cfg(target_arch = "nvptx64")]
 impl Reader for GpuReader {
     #[inline(always)]
     fn read(self, Integers { table, entry_bytes }: Integers, index: u32) -> u32 {
-        let address = table.address(self.0) + u64::from(index) * u64::from(entry_bytes as u32);
+        let address =
+            table.address(self.own_tables) + u64::from(index) * u64::from(entry_bytes as u32);
         // SAFETY: the constructor's contract; indices come from the plan's own extents.
-        unsafe { crate::cuda::memory::load::<32>(address, true) }
+        unsafe {
+            match self.is_early {
+                true => crate::cuda::memory::load_past_l1(address, true),
+                false => crate::cuda::memory::load::<32>(address, true),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn listed(self, address: u64) -> [u32; 4] {
+        // SAFETY: the constructor's contract, and an earlier kernel has written the list.
+        unsafe { crate::cuda::memory::load_vector(address, true) }
     }
 }
 
@@ -64,6 +91,14 @@ impl Schedule {
             odd_l2_group_heads: Divisor::new((all_heads % l2_group_heads).max(1)),
             unused: 0,
         }
+    }
+
+    /// The heads of a group: as many as have their K and V in L2 together, or as fill the GPU twice.
+    #[inline(always)]
+    pub fn l2_group_heads(params: &Params, keys: u32, row_tiles: u32, sms: u32) -> u32 {
+        let keys_in_l2 = L2_GROUP_BYTES / (2 * (params.dim + params.value_dim)).max(1);
+        let in_l2 = (keys_in_l2 / keys.max(1)).max(1).saturating_mul(params.group.get());
+        in_l2.max((2 * sms).div_ceil(row_tiles.max(1)))
     }
 
     #[inline(always)]
@@ -98,14 +133,14 @@ pub struct WorkTile {
 
 impl Lengths {
     #[inline(always)]
-    fn of(&self, batch: u32, reader: impl Reader) -> (u32, u32) {
+    pub(super) fn of(&self, batch: u32, reader: impl Reader) -> (u32, u32) {
         if !self.integers.table.is_present() {
             return (0, self.most);
         }
         let entry = |index| (reader.read(self.integers, index) as i32).max(0) as u32;
         let (first, end) = (entry(batch), entry(batch + self.is_cumulative));
         let start = (first * self.is_cumulative).min(self.capacity);
-        (start, end.min(self.capacity).saturating_sub(start).min(self.most))
+        (start, end.min(self.capacity).saturating_sub(start).min(self.limit))
     }
 }
 
@@ -127,8 +162,22 @@ impl View {
 
 impl Params {
     #[inline(always)]
+    pub fn work_tiles(&self, reader: impl Reader) -> u32 {
+        match self.list.address {
+            0 => self.schedule.work_tiles,
+            header => reader.listed(header)[1],
+        }
+    }
+
+    #[inline(always)]
     pub fn work_tile(&self, number: u32, rows: u32, reader: impl Reader) -> WorkTile {
-        let [batch, head, tile] = self.schedule.locate(number);
+        let [batch, head, tile] = match self.list.address {
+            0 => self.schedule.locate(number),
+            _ => {
+                let [batch, head, tile, _] = reader.listed(self.list.entry(number));
+                [batch, head, tile]
+            }
+        };
         self.work_tile_at(batch, head, tile * rows, reader)
     }
 
@@ -146,6 +195,12 @@ impl Params {
     }
 
     #[inline(always)]
+    pub fn log_sum_exp_at(&self, batch: u32, head: u32, row: u32) -> u64 {
+        let head = u64::from(batch * self.schedule.heads() + head);
+        self.log_sum_exp + 4 * (head * u64::from(self.queries.most) + u64::from(row))
+    }
+
+    #[inline(always)]
     pub fn is_paged(&self) -> bool {
         self.pages.integers.table.is_present()
     }
@@ -160,12 +215,28 @@ impl Params {
         self.group.div_rem(work.head).0
     }
 
-    /// The page and token of a paged key. Past the sequence's end, the page is out of range.
+    /// The page and token of the first of `count` paged keys. If none of them is used, the page is
+    /// out of range. The sequence has a key.
     #[inline(always)]
-    pub fn page_of(&self, work: &WorkTile, key: u32, reader: impl Reader) -> (u32, u32) {
+    pub fn page_of(
+        &self,
+        work: &WorkTile,
+        key: u32,
+        count: u32,
+        reader: impl Reader,
+    ) -> (u32, u32) {
         let (index, token) = self.pages.tokens.div_rem(key.min(work.keys - 1));
         let page = reader.read(self.pages.integers, work.batch * self.pages.per_sequence + index);
-        (if key < work.keys { page.min(self.pages.count) } else { self.pages.count }, token)
+        let used = self.used_keys(work);
+        let is_used = (key + count > used.start) & (key < used.end);
+        (if is_used { page.min(self.pages.count) } else { self.pages.count }, token)
+    }
+
+    /// The keys that any query of the sequence sees. The others may hold NaN, which a weight of 0
+    /// does not hide, so they must be read as zeros.
+    #[inline(always)]
+    pub fn used_keys(&self, work: &WorkTile) -> Range<u32> {
+        self.visible(work, 0).start..self.visible(work, work.queries.wrapping_sub(1)).end
     }
 
     /// The keys that `row` sees, but for a dense mask. Neither end ever falls as `row` rises.
@@ -212,6 +283,10 @@ mod tests {
         fn read(self, _: Integers, index: u32) -> u32 {
             self[index as usize] as u32
         }
+
+        fn listed(self, address: u64) -> [u32; 4] {
+            core::array::from_fn(|at| self[address as usize / 4 + at] as u32)
+        }
     }
 
     #[test]
@@ -230,7 +305,7 @@ mod tests {
     #[test]
     fn bad_starts_on_the_device_stay_inside_the_tensor() {
         let lengths =
-            Lengths { integers: PRESENT, is_cumulative: 1, most: 8, capacity: 20, unused: 0 };
+            Lengths { integers: PRESENT, is_cumulative: 1, most: 2, capacity: 20, limit: 8 };
         let starts: &[i32] = &[-5, 3, 2, 15, i32::MAX, 0];
         let found = [0, 1, 2, 3, 4].map(|batch| lengths.of(batch, starts));
         assert_eq!(found, [(0, 3), (3, 0), (2, 8), (15, 5), (20, 0)]);
@@ -276,7 +351,7 @@ mod tests {
             is_cumulative,
             most: 99,
             capacity: 99,
-            unused: 0,
+            limit: 99,
         };
         let params = Params {
             schedule: Schedule::new(2, 6, 4, 12),
@@ -308,8 +383,10 @@ mod tests {
             count: 10,
             box_rows: 0,
         };
-        let (params, table) =
-            (Params { pages, ..Params::zeroed() }, &[0, 0, 0, 0, 0, 0, 4, -1, 9][..]);
+        let (params, table) = (
+            Params { pages, window: [UNBOUNDED; 2], ..Params::zeroed() },
+            &[0, 0, 0, 0, 0, 0, 4, -1, 9][..],
+        );
         let work = WorkTile {
             batch: 2,
             head: 0,
@@ -319,8 +396,13 @@ mod tests {
             key_start: 0,
             keys: 48,
         };
-        let found = [5, 20, 47, 48, 200].map(|key| params.page_of(&work, key, table));
+        let found = [5, 20, 47, 48, 200].map(|key| params.page_of(&work, key, 1, table));
         assert_eq!(found, [(4, 5), (10, 4), (9, 15), (10, 15), (10, 15)]);
+        let windowed = Params { window: [15, 0], is_bottom_right: 1, ..params };
+        let found =
+            [(0, 16), (31, 1), (32, 1)].map(|(key, n)| windowed.page_of(&work, key, n, table));
+        assert_eq!(found, [(10, 0), (10, 15), (9, 0)]);
+        assert_eq!(Params { window: [32, 0], ..windowed }.page_of(&work, 0, 16, table), (4, 0));
         assert!(params.is_paged() && !Params::zeroed().is_paged());
     }
 

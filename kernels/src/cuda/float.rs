@@ -95,3 +95,30 @@ pub fn pick_pair<const BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
         (false, false) => pure!("min.f16x2 {}, {}, {};", a, b),
     }
 }
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    pure!("tanh.approx.f32 {}, {};", x)
+}
+
+/// Four e4m3 values as two pairs of f16, which hold them exactly.
+#[inline(always)]
+pub fn widen_e4m3(bytes: u32) -> [u32; 2] {
+    #[cfg(feature = "hopper")]
+    return [
+        pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, a; }}", bytes),
+        pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, b; }}", bytes),
+    ];
+    #[cfg(not(feature = "hopper"))]
+    {
+        use super::arithmetic::permute;
+        /// The two types' exponent biases differ by 8.
+        const TIMES_256: u32 = 0x5c00_5c00;
+        [permute::<0x1404>(bytes, 0), permute::<0x3424>(bytes, 0)].map(|pair| {
+            let magnitudes = pair >> 1 & 0x3f80_3f80;
+            // Only a NaN is all ones, and so carries into the exponent's top bit.
+            let tops = (magnitudes + 0x0080_0080) & 0x4000_4000;
+            pure!("mul.rn.f16x2 {}, {}, {};", pair & 0x8000_8000 | tops | magnitudes, TIMES_256)
+        })
+    }
+}

@@ -108,6 +108,22 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4], active: bool) {
     }
 }
 
+/// Stores two f32s to global memory.
+///
+/// # Safety
+/// If `active`, `address` is 8-byte aligned and 8 bytes there are writable.
+#[inline(always)]
+pub unsafe fn store_pair(address: u64, [a, b]: [f32; 2], active: bool) {
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {3}, 0; @p st.global.v2.f32 [{2}], {{{0}, {1}}}; }}",
+            in(reg32) a, in(reg32) b, in(reg64) address, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+}
+
 /// Loads `BITS` bits (8, 16 or 32) of global memory.
 ///
 /// # Safety
@@ -120,6 +136,24 @@ pub unsafe fn load<const BITS: u32>(address: u64, active: bool) -> u32 {
         asm!(
             "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.global.u{3} {0}, [{1}]; }}",
             inout(reg32) 0 => value, in(reg64) address, in(reg32) active as u32, const BITS,
+            options(nostack),
+        );
+    }
+    value
+}
+
+/// Loads a u32 of global memory from L2, and leaves no copy in L1 that could go stale.
+///
+/// # Safety
+/// If `active`, `address` is aligned and readable.
+#[inline(always)]
+pub unsafe fn load_past_l1(address: u64, active: bool) -> u32 {
+    let value;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.relaxed.gpu.global.u32 {0}, [{1}]; }}",
+            inout(reg32) 0 => value, in(reg64) address, in(reg32) active as u32,
             options(nostack),
         );
     }

@@ -11,7 +11,6 @@ pub mod memory;
 pub mod mma;
 #[cfg(feature = "hopper")]
 pub mod named_barrier;
-#[cfg(feature = "hopper")]
 pub mod pdl;
 #[cfg(feature = "hopper")]
 pub mod pipeline;

@@ -1,11 +1,16 @@
 //! Programmatic dependent launch (PDL): a kernel starts while the one before it ends.
 
-use core::arch::asm;
-
 /// Waits for the stream's earlier kernels, which this launch overlaps, and lets the next one
-/// be launched. It comes before any access to global memory.
+/// be launched. What they write is only visible after it. Before sm_90, launches never overlap.
 #[inline(always)]
 pub fn follow_earlier_kernels() {
     // SAFETY: only waits and signals.
-    unsafe { asm!("griddepcontrol.wait;", "griddepcontrol.launch_dependents;", options(nostack)) }
+    #[cfg(feature = "hopper")]
+    unsafe {
+        core::arch::asm!(
+            "griddepcontrol.wait;",
+            "griddepcontrol.launch_dependents;",
+            options(nostack)
+        )
+    }
 }

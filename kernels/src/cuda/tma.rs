@@ -29,6 +29,19 @@ pub unsafe fn load_box(shared: u32, map: u64, [a, b, c, d]: [u32; 4], barrier: u
     }
 }
 
+/// Starts to bring that box into L2.
+#[inline(always)]
+pub unsafe fn prefetch_box(map: u64, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "cp.async.bulk.prefetch.tensor.4d.L2.global [{}, {{{}, {}, {}, {}}}];",
+            in(reg64) map, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
+            options(nostack),
+        );
+    }
+}
+
 /// Starts to load what one filter tap sees of consecutive output pixels. The first pixel's window
 /// starts at `[channel, x, y, image]`, and the tap lies `[x, y]` into each window.
 #[inline(always)]

@@ -4,9 +4,10 @@
 use core::array::from_fn;
 
 use super::WINDOW_OFFSET;
+use super::global::{Global, in_plane};
 use super::header::Field;
-use super::simt::{Global, PerLane, any, each, in_plane, permute, prefix_sum, reduce, shuffle};
 use super::tiles::Rows;
+use crate::common::simt::{PerLane, any, each, permute, prefix_sum, reduce, shuffle};
 
 const ONES: u32 = 0x0101_0101;
 const HIGH_BITS: u32 = 0x80 * ONES;

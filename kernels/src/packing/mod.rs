@@ -5,14 +5,14 @@
 
 #[cfg(all(target_arch = "nvptx64", feature = "packing"))]
 mod entries;
+mod global;
 mod header;
 mod lossless;
 mod quantized;
-mod simt;
 mod tiles;
 
+pub use global::Global;
 pub use header::{Field, HEADER_BYTES, MAGIC, VERSION};
-pub use simt::Global;
 pub use tiles::{Packing, Section};
 
 use crate::manifest::{Builds, Entry, Module};

@@ -2,8 +2,9 @@
 
 use core::array::from_fn;
 
-use super::simt::{Global, PerLane, Vector, each, in_plane, permute, reduce};
+use super::global::{Global, Vector, in_plane};
 use super::tiles::Rows;
+use crate::common::simt::{PerLane, each, permute, reduce};
 use crate::elementwise::floats::{finite_pair, fma, pack, pick_pair, unpack};
 
 /// The bits in which the lanes that share tokens differ, and those of the lanes that share channels.

@@ -4,13 +4,14 @@ use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::global::{Global, Vector};
 use super::header::Field;
-use super::simt::{Global, PerLane, Vector, any, each, reduce, shuffle};
 use super::{
     INT4, INT8, LOSSLESS, OVERFLOW_BYTES, TILE_CHANNELS, TILE_TOKENS, lossless, quantized,
     tile_bytes,
 };
 use crate::common::divisor::Divisor;
+use crate::common::simt::{PerLane, any, each, reduce, shuffle};
 use crate::common::table::Table;
 use crate::elementwise::BF16;
 use crate::movement::{BadId, Tables};

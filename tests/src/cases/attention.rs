@@ -5,7 +5,7 @@ use kvferry::{Attention, AttentionShape, Device, Diagonal, Element, Graph, Token
 
 use crate::support::{assert_refused, seeds, upload};
 
-fn shape(
+pub fn shape(
     [batch, heads, kv_heads]: [usize; 3],
     queries: usize,
     keys: usize,
@@ -14,18 +14,15 @@ fn shape(
     AttentionShape { batch, heads, kv_heads, queries, keys, dim }
 }
 
-/// The job with each size of tile that exists for it.
+/// The job as the planner would run it, and with each size of prefill tile that exists for it.
 fn tilings<'a>(device: &Device, trial: &'a AttentionTrial) -> Vec<Attention<'a>> {
     let all = [64, 128, 192].map(|rows| trial.attention().tile_rows(rows));
-    let found = Vec::from_iter(
-        all.into_iter().filter(|attention| attention.workspace_bytes(device).is_ok()),
-    );
-    assert!(!found.is_empty());
-    found
+    let found = all.into_iter().filter(|attention| attention.workspace_bytes(device).is_ok());
+    [trial.attention()].into_iter().chain(found).collect()
 }
 
 #[track_caller]
-fn verify(device: &Device, job: &AttentionJob) {
+pub fn verify(device: &Device, job: &AttentionJob) {
     let trial = AttentionTrial::new(device, job).unwrap_or_else(|error| panic!("{error}: {job:?}"));
     for (index, attention) in tilings(device, &trial).into_iter().enumerate() {
         trial
@@ -34,7 +31,7 @@ fn verify(device: &Device, job: &AttentionJob) {
     }
 }
 
-fn job_with(shape: AttentionShape, change: impl FnOnce(&mut AttentionJob)) -> AttentionJob {
+pub fn job_with(shape: AttentionShape, change: impl FnOnce(&mut AttentionJob)) -> AttentionJob {
     let mut job = AttentionJob::new(shape);
     change(&mut job);
     job
@@ -86,7 +83,10 @@ pub fn random_jobs(device: &Device) {
         (job.is_ragged, job.is_packed) =
             ([(); 2].map(|()| rng.bool()), [(); 3].map(|()| rng.bool()));
         job.page_tokens = rng.choice([16, 16, 48, 64, 256, 24]).filter(|_| rng.u8(0..5) < 2);
-        job.seed = seed;
+        job.value_dim = rng.choice([8, 64, 128, 256]).filter(|_| rng.u8(0..3) == 0);
+        job.softcap = rng.choice([2.0, 30.0]).filter(|_| rng.u8(0..3) == 0);
+        job.short_queries = Some(rng.usize(0..10)).filter(|_| rng.bool());
+        (job.has_sinks, job.seed) = (rng.u8(0..3) == 0, seed);
         verify(device, &job);
     }
 }
@@ -120,6 +120,11 @@ pub fn sampler(device: &Device) {
         });
         verify(device, &job);
     }
+    let mixed = job_with(shape([3, 2, 1], 130, 300, 192), |job| {
+        (job.is_ragged, job.is_packed, job.short_queries) = ([true; 2], [true; 3], Some(2));
+        (job.value_dim, job.softcap, job.has_sinks) = (Some(128), Some(5.0), true);
+    });
+    verify(device, &mixed);
 }
 
 pub fn repeats_bit_for_bit(device: &Device) {

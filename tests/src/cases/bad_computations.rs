@@ -1,8 +1,8 @@
 //! Attentions and convolutions that must be refused, and what their plans say.
 
 use kvferry::{
-    Attention, AttentionShape, Conv2d, ConvKernel, ConvShape, DenseMask, Device, Element, Memory,
-    Tokens,
+    Attention, AttentionShape, Conv2d, ConvKernel, ConvShape, DenseMask, Device, Element, Fp8,
+    Memory, Scale, Tokens,
 };
 
 use crate::support::{Arena, Place, assert_refused};
@@ -24,8 +24,26 @@ pub fn attention(device: &Device) {
     let paged = || new(SHAPE, [plain, pages, pages, out]);
     for (attention, complaint) in [
         (
-            shaped(AttentionShape { dim: 264, ..SHAPE }),
-            "head size is 264, but must be from 8 to 256",
+            shaped(AttentionShape { dim: 584, ..SHAPE }),
+            "head size is 584, but must be from 8 to 576",
+        ),
+        (shaped(SHAPE).value_dim(520), "V's head size is 520, but must be from 8 to 512"),
+        (shaped(SHAPE).softcap(0.0), "the soft cap is 0"),
+        (shaped(SHAPE).fp8_cache(Fp8::E5M2, 1.0, 1.0), "is e5m2, but must be e4m3"),
+        (shaped(SHAPE).fp8_cache(Fp8::E4M3, 1.0, -1.0), "the scale of V is -1"),
+        (
+            shaped(SHAPE).fp8_cache(Fp8::E4M3, Scale::OnDevice(input), 1.0),
+            "is 65536, but must be 8",
+        ),
+        (shaped(SHAPE).value_dim(24).fp8_cache(Fp8::E4M3, 1.0, 1.0), "24, modulo 16, is 8"),
+        (shaped(SHAPE).sinks(input.slice(..8).unwrap(), Element::F32), "length of the sinks is 8"),
+        (
+            shaped(SHAPE).bias(input, Element::F32, [1 << 20, 0, 0, 1]),
+            "length of the bias is 65536",
+        ),
+        (
+            shaped(SHAPE).bias(input, Element::F32, [0; 4]).tile_rows(64),
+            "only the decode kernel adds a bias",
         ),
         (shaped(AttentionShape { dim: 20, ..SHAPE }), "head size 20, modulo 8, is 4"),
         (shaped(AttentionShape { kv_heads: 3, ..SHAPE }), "a multiple of the 3 KV heads"),
@@ -56,7 +74,7 @@ pub fn attention(device: &Device) {
         (shaped(SHAPE).query_starts([0, 9, 10]), "entry 1 of the query starts is 9"),
         (shaped(SHAPE).key_starts([0, 5]), "length of the key starts is 2, but must be 3"),
         (shaped(SHAPE).key_lengths([17, 0]), "entry 0 of the key lengths is 17"),
-        (shaped(SHAPE).mask(DenseMask::bytes(input)), "length of the workspace is 0"),
+        (shaped(SHAPE).mask(DenseMask::bytes(input)).tile_rows(64), "length of the workspace is 0"),
         (
             shaped(SHAPE).mask(DenseMask::halves(input.slice(..500).unwrap())),
             "length of the mask is 500",
@@ -75,7 +93,8 @@ pub fn attention(device: &Device) {
     arenas[1].assert_untouched();
 
     let unit = if device.kernel_build() == Some("sm_90a") { "wgmma" } else { "mma.sync" };
-    let plan = paged().block_table([0, -1]).key_lengths([16, 0]).plan(device).unwrap();
+    let plan =
+        paged().block_table([0, -1]).key_lengths([16, 0]).tile_rows(64).plan(device).unwrap();
     assert!(plan.to_string().contains(unit), "{plan}");
     assert_refused(shaped(SHAPE).plan(&Device::cpu()), "no GPU");
 }

@@ -3,8 +3,8 @@
 use std::f32::consts::LN_2;
 
 use kvferry::{
-    Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Ids, Layout,
-    Options, Pool, Shape, Tokens, order, transfer_tokens,
+    Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Fp8, Ids,
+    Layout, Options, Pool, Shape, Tokens, order, transfer_tokens,
 };
 
 use crate::support::halves::{read_f32, read_rows, rows_of};
@@ -38,6 +38,7 @@ impl Uniform {
     fn rows(&self, attention: Attention) -> Vec<f32> {
         let workspace =
             self.device.alloc(attention.workspace_bytes(&self.device).unwrap()).unwrap();
+        self.device.write(&self.tensors[3], &vec![0xff; self.tensors[3].memory().len()]).unwrap();
         attention.workspace(&workspace).plan(&self.device).unwrap().run().unwrap();
         read_rows(&self.device, &self.tensors[3], DIM)
     }
@@ -112,12 +113,120 @@ pub fn rising_scores(device: &Device) {
     );
 }
 
+/// The decode kernel, and then the prefill kernel.
+fn on_both_kernels<'a>(attention: &Attention<'a>) -> [Attention<'a>; 2] {
+    [attention.clone(), attention.clone().tile_rows(64)]
+}
+
+pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
+    for keys in (897..=1024).step_by(7) {
+        let values = Vec::from_iter(
+            (0..1024).map(|key| if (keys - 128..keys).contains(&key) { 2.0 } else { f32::NAN }),
+        );
+        let uniform = Uniform::new(device, 1, &values);
+        let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
+        let [k, v] =
+            [1, 2].map(|tensor| Tokens::paged(&uniform.tensors[tensor], 16, [16 * DIM, 0, DIM]));
+        let paged = || Attention::new(one_head(1, 1024), Element::F16, q, k, v, out);
+        let freed = Vec::from_iter(
+            (0..64).map(|page| if 16 * page + 16 <= keys - 128 { -1 } else { page }),
+        );
+        for attention in [
+            uniform.padded(one_head(1, 1024)),
+            paged().block_table(0..64),
+            paged().block_table(&freed),
+        ] {
+            for attention in on_both_kernels(&attention.key_lengths([keys]).window(127, 0)) {
+                assert_eq!(uniform.rows(attention), [2.0], "{keys} keys");
+            }
+        }
+    }
+    let uniform = Uniform::new(device, 2, &[1.0, 3.0, f32::NAN]);
+    for attention in
+        on_both_kernels(&uniform.padded(one_head(2, 3)).causal().diagonal(Diagonal::TopLeft))
+    {
+        assert_eq!(uniform.rows(attention), [1.0, 2.0]);
+    }
+}
+
+/// All scores tie, so the result is V's mean.
+pub fn very_large_scores(device: &Device) {
+    let uniform = Uniform::new(device, 1, &[[1.0; 512], [3.0; 512]].concat());
+    let [_, _, v, out] = uniform.tensors.each_ref().map(Tokens::padded);
+    for (query, scale) in
+        (0..24).map(|at| ([25_000.0, -60_000.0][at % 2], 0.003 * 2.7f32.powi(at as i32 / 2)))
+    {
+        let (q, k) = (rows_of(device, &[query], DIM), rows_of(device, &[25_008.0; 1024], DIM));
+        let attention = Attention::new(
+            one_head(1, 1024),
+            Element::F16,
+            Tokens::padded(&q),
+            Tokens::padded(&k),
+            v,
+            out,
+        );
+        for attention in on_both_kernels(&attention.scale(scale)) {
+            assert_eq!(uniform.rows(attention.clone()), [2.0], "{query} at a scale of {scale}");
+            assert_eq!(uniform.rows(attention.softcap(50.0)), [2.0]);
+        }
+    }
+}
+
+/// The last 44 of 300 keys raise the mean from 0 to 11. Of 256 rows of queries, 200 are in use.
+pub fn bounds_are_hints_and_packed_padding_is_zero(device: &Device) {
+    let [query_starts, key_starts] = [[0, 200], [0, 300]].map(|starts| upload(device, &starts));
+    for queries in [1, 64, 256] {
+        let uniform = Uniform::new(device, 256, &[&[0.0; 256][..], &[75.0; 44]].concat());
+        let [q, k, v, out] = uniform.tensors.each_ref().map(Tokens::packed);
+        let attention = Attention::new(one_head(queries, 256), Element::F16, q, k, v, out);
+        let expected = [&[11.0; 200][..], &[0.0; 56]].concat();
+        let on_device = attention.clone().query_starts(Ids::on_device_i32(&query_starts));
+        assert_eq!(uniform.rows(on_device.key_starts(Ids::on_device_i32(&key_starts))), expected);
+        assert_eq!(uniform.rows(attention.query_starts([0, 200]).key_starts([0, 300])), expected);
+    }
+}
+
+/// Programs that give no workspace work, with their keys left whole.
+pub fn no_workspace(device: &Device) {
+    let uniform = Uniform::new(device, 20, &[[1.0; 512], [3.0; 512]].concat());
+    let [q, k, v, out] = uniform.tensors.each_ref().map(Tokens::packed);
+    for queries in [1, 20] {
+        let attention = Attention::new(one_head(queries, 1024), Element::F16, q, k, v, out);
+        let plan = attention.query_starts([0, queries]).key_starts([0, 1024]).plan(device).unwrap();
+        assert!(plan.reason().contains("workspace is shorter"), "{plan}");
+        plan.run().unwrap();
+        let rows = read_rows(device, &uniform.tensors[3], DIM);
+        assert_eq!(rows, [vec![2.0; queries], vec![0.0; 20 - queries]].concat());
+    }
+}
+
+/// With one key, the output is its value. So every e4m3 code must come out as what it stands for.
+pub fn every_fp8_value(device: &Device) {
+    let (uniform, k) = (Uniform::new(device, 4, &[]), upload(device, &[0u8; 256]));
+    let v = upload(device, &Vec::from_iter(0..=u8::MAX));
+    let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
+    let shape = AttentionShape { dim: 256, ..one_head(1, 1) };
+    let attention =
+        Attention::new(shape, Element::F16, q, Tokens::padded(&k), Tokens::padded(&v), out);
+    attention.fp8_cache(Fp8::E4M3, 1.0, 0.5).plan(device).unwrap().run().unwrap();
+    for (code, found) in (0..).zip(read_rows(device, &uniform.tensors[3], 1)) {
+        let (exponent, fraction) = (code >> 3 & 15, (code & 7) as f32 / 8.0);
+        let size = (fraction + exponent.min(1) as f32) * 2f32.powi(exponent.max(1) - 8);
+        let expected = if code < 128 { size } else { -size };
+        assert!(
+            if code % 128 == 127 { found.is_nan() } else { found == expected },
+            "{code} gave {found}"
+        );
+    }
+}
+
 pub fn a_stride_of_0_says_why_it_is_portable(device: &Device) {
     let uniform = Uniform::new(device, 2, &[1.0, 3.0]);
     let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
     let [k, v] = [1, 2].map(|tensor| Tokens::padded_strided(&uniform.tensors[tensor], [0, 0, DIM]));
     let attention =
         Attention::new(AttentionShape { batch: 2, ..one_head(1, 2) }, Element::F16, q, k, v, out);
+    let attention = attention.tile_rows(64);
     assert!(attention.clone().plan(device).unwrap().to_string().contains("mma.sync"));
     assert_eq!(uniform.rows(attention), [2.0, 2.0]);
 }

@@ -7,6 +7,7 @@ pub mod bad_pairs;
 pub mod bad_transfers;
 mod busy_streams;
 mod conv;
+mod decode;
 mod device_tables;
 mod endurance;
 mod fuzzed;
@@ -84,9 +85,12 @@ pub fn on_hardware() -> Vec<Case> {
     cases! {
         known_attention: row_with_no_visible_key, more_queries_than_keys, causal_alignment, empty_sequences,
             nan_beyond_the_length, more_sequences_than_a_grid_side, rising_scores,
-            a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
+            keys_that_no_query_sees_may_be_nan, very_large_scores, bounds_are_hints_and_packed_padding_is_zero,
+            no_workspace, every_fp8_value, a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
         attention: sampler, tile_edges, every_head_size, random_jobs, blocks_take_many_jobs, repeats_bit_for_bit,
             the_harness_can_fail, offsets_past_2_to_the_31;
+        decode: sampler, random_jobs, latent_attention, many_short_and_few_long, repeats_bit_for_bit,
+            an_invariant_result_does_not_depend_on_the_batch;
         conv: odd_channels, output_stride, sampler, random_shapes, extreme_shapes, repeats_bit_for_bit,
             past_2_to_the_31_elements;
         endurance: work_goes_on_after_memory_has_run_out, soak;

@@ -74,6 +74,12 @@ def attention(
     max_seqlen_k: int | None = None,
     key_lengths: Ids | None = None,
     block_table: Sequence[Sequence[int]] | Array | None = None,
+    bias: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
     return_lse: bool = False,
     portable: bool = False,
@@ -83,24 +89,37 @@ def attention(
     """softmax(q kᵀ * scale) v, fused and forward only, for float16 or bfloat16 on a GPU.
 
     Tensors are `[batch, heads, tokens, dim]`, or packed as `[tokens, heads, dim]` with
-    `cu_seqlens_q` or `cu_seqlens_k`. `max_seqlen_q` and `max_seqlen_k` bound packed lengths, which
-    saves time. k and v may have fewer heads than q. With a `block_table`, `[batch, pages]`, they
-    are `[pages, heads, tokens in a page, dim]`. `key_lengths` cuts padded or paged keys short.
-    Strides are any multiples of 8.
+    `cu_seqlens_q` or `cu_seqlens_k`. k and v may have fewer heads than q, and v its own dim. If v
+    is the start of k, as in MLA, it is read once. With a `block_table`, `[batch, pages]`, they are
+    `[pages, heads, tokens in a page, dim]`. `key_lengths` cuts padded or paged keys short. Strides
+    are any multiples of 16 bytes. `max_seqlen_q` and `max_seqlen_k` are hints: the work is dealt
+    out by the real lengths.
 
-    A key is visible if every mask shows it: `mask`, `[batch, queries, keys]` and true where
-    visible; `causal`; and `window`, the keys `(before, after)` a query's own. The last query's own
-    key is the last key or, with `top_left`, the first query's is the first. A row that sees
-    nothing gives zeros. A float mask of 0 and 1 is taken with a warning, and an additive one is
-    refused or, in a graph, gives rows of NaN.
+    k and v may hold float8_e4m3fn, with `k_scale` and `v_scale` as `write` takes them.
 
-    It returns `out`, by default a new tensor of q's shape; with `return_lse`, also the float32
-    log-sum-exp as `[batch, heads, queries]`. It runs on `stream`, by default the current one.
-    `portable` forces the sm_80 kernels, and `explain` prints which kernel runs, and why.
+    A key is visible if every mask shows it: `mask`, `[batch, queries, keys]` or
+    `[batch, heads, queries, keys]` and true where visible; `causal`; and `window`, the keys
+    `(before, after)` a query's own, with -1 for no limit. The last query's own key is the last key
+    or, with `top_left`, the first query's is the first. A row that sees nothing gives zeros. A
+    float mask of 0 and 1 is taken with a warning, and an additive one is refused or, in a graph,
+    gives rows of NaN.
+
+    With a `softcap`, each scaled score x becomes `softcap * tanh(x / softcap)`. Then `bias` is
+    added, which broadcasts to `[batch, heads, queries, keys]` and may hold minus infinity. `sinks`
+    gives each head one more logit, which has no value.
+
+    Results repeat bit for bit. With `batch_invariant`, a sequence's result is also the same in any
+    batch, which slows the decoding of small or uneven batches.
+
+    It returns `out`, by default a new tensor like q with v's dim; with `return_lse`, also the
+    float32 log-sum-exp as `[batch, heads, queries]`, where packed queries count up to
+    `max_seqlen_q`. It runs on `stream`, by default the current one. `portable` forces the sm_80
+    kernels, and `explain` prints which kernels run, and why.
     """
     inputs = (q, k, v, mask, causal, scale, window, top_left, cu_seqlens_q, cu_seqlens_k)
     bounds = (max_seqlen_q, max_seqlen_k, key_lengths, block_table)
-    arguments = (*inputs, *bounds, out, return_lse, portable, explain)
+    extras = (bias, softcap, sinks, k_scale, v_scale, batch_invariant)
+    arguments = (*inputs, *bounds, *extras, out, return_lse, portable, explain)
     if _is_compiling():
         from . import ops
 

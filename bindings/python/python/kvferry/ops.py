@@ -19,7 +19,9 @@ __all__: list[str] = []
 _ATTENTION = """Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False,
     float? scale=None, SymInt[]? window=None, bool top_left=False, Tensor? cu_seqlens_q=None,
     Tensor? cu_seqlens_k=None, SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None,
-    Tensor? key_lengths=None, Tensor? block_table=None, bool portable=False, bool explain=False"""
+    Tensor? key_lengths=None, Tensor? block_table=None, bool portable=False, bool explain=False,
+    Tensor? bias=None, float? softcap=None, Tensor? sinks=None, bool batch_invariant=False,
+    float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"""
 _CONV2D = """Tensor x, Tensor w, Tensor? bias=None, int[2] stride=1, int[2] padding=0,
     int[2] dilation=1, ScalarType? out_dtype=None, bool relu=False, bool portable=False,
     bool explain=False"""
@@ -47,20 +49,31 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
     torch.library.register_fake(f"kvferry::{name}", with_defaults(fake), lib=_library)
 
 
+def _split_scales(scales: Any) -> list[Any]:
+    """A schema has no argument that is a number or a tensor, so each scale has two."""
+    numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
+    return numbers + [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
+
+
+def _join_scales(split: Any) -> list[Any]:
+    return [a if b is None else b for a, b in zip(split[:2], split[2:], strict=True)]
+
+
 def _write(caches: list[Any], axes: str, *arguments: Any) -> None:
-    *inputs, k_scale, v_scale, k_scales, v_scales = arguments
     pool = (
         _native.Pool(caches, f"kv | {axes}") if len(caches) > 1 else _native.Pool(caches[0], axes)
     )
-    k_scale, v_scale = (
-        a if b is None else b for a, b in ((k_scale, k_scales), (v_scale, v_scales))
-    )
-    _native.write(pool, *inputs, k_scale, v_scale, None)
+    _native.write(pool, *arguments[:-4], *_join_scales(arguments[-4:]), None)
 
 
 def _attention(out: Any, return_lse: bool, *arguments: Any) -> Any:
-    *inputs, portable, explain = arguments
-    return run(_native.attention, (*inputs, out, return_lse, portable, explain), out, None)
+    *inputs, portable, explain, bias, softcap, sinks, is_invariant = arguments[:-4]
+    extras = (bias, softcap, sinks, *_join_scales(arguments[-4:]), is_invariant)
+    return run(_native.attention, (*inputs, *extras, out, return_lse, portable, explain), out, None)
+
+
+def _new_output(q: Any, _: Any, v: Any, *__: Any) -> Any:
+    return q.new_empty(*q.shape[:-1], v.shape[-1])
 
 
 def _attention_into(out: Any, return_lse: bool, *arguments: Any) -> Any:
@@ -77,8 +90,9 @@ def _fake_attention_into(out: Any, return_lse: bool, *arguments: Any) -> Any:
     elif out.dim() == 4:
         shape = list(out.shape[:3])
     else:
-        rows = q.shape[0] if mask is None or mask.shape[-2] == 1 else mask.shape[-2]
-        shape = [starts.shape[0] - 1, q.shape[1], rows if most is None else most]
+        scores = (each for each in (mask, arguments[16]) if each is not None and each.dim() > 1)
+        rows = [each.shape[-2] for each in scores if each.shape[-2] != 1]
+        shape = [starts.shape[0] - 1, q.shape[1], [*rows, q.shape[0] if most is None else most][0]]
     return out.new_empty(shape, dtype=torch.float32)
 
 
@@ -113,7 +127,7 @@ _register(f"write({_WRITE}) -> ()", _write, lambda *_: None)
 _register(
     f"attention({_ATTENTION}) -> Tensor",
     lambda *arguments: _attention(None, False, *arguments),
-    lambda q, *_: q.new_empty(q.shape),
+    _new_output,
 )
 _register(
     f"attention_into(Tensor(a!) out, bool return_lse, {_ATTENTION}) -> Tensor",
@@ -149,19 +163,20 @@ def trace_write(pool: _native.Pool, layer: int, k: Any, v: Any, slots: Any, *sca
         each = len(arrays) // layers
         arrays = arrays[layer::layers] if listed[0] == "kv" else arrays[layer * each :][:each]
         layer = 0
-    numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
-    tensors = [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
-    torch.ops.kvferry.write(list(arrays), axes, layer, k, v, _table(slots), *numbers, *tensors)
+    torch.ops.kvferry.write(list(arrays), axes, layer, k, v, _table(slots), *_split_scales(scales))
 
 
 def trace_attention(*arguments: Any) -> Any:
     inputs, starts, bounds = arguments[:8], arguments[8:10], arguments[10:12]
-    lengths, pages, out, return_lse, portable, explain = arguments[12:]
+    lengths, pages, bias, softcap, sinks, k_scale, v_scale, is_invariant = arguments[12:20]
+    out, return_lse, portable, explain = arguments[20:]
     tables = (*map(_table, starts), *bounds, _table(lengths), _table(pages))
+    extras = (bias, softcap, sinks, is_invariant, *_split_scales((k_scale, v_scale)))
+    given = (*inputs, *tables, portable, explain, *extras)
     if out is None and not return_lse:
-        return torch.ops.kvferry.attention(*inputs, *tables, portable, explain)
-    out = inputs[0].new_empty(inputs[0].shape) if out is None else out
-    lse = torch.ops.kvferry.attention_into(out, return_lse, *inputs, *tables, portable, explain)
+        return torch.ops.kvferry.attention(*given)
+    out = _new_output(*inputs) if out is None else out
+    lse = torch.ops.kvferry.attention_into(out, return_lse, *given)
     return (out, lse) if return_lse else out
 
 

@@ -1,12 +1,13 @@
-//! How attention's tensors and mask lie in memory.
+//! How attention's tensors and masks lie in memory.
 
-use kvferry_kernels::attention::{self, View};
+use bytemuck::Zeroable;
+use kvferry_kernels::attention::{Broadcast, View};
 use kvferry_kernels::common::divisor::Divisor;
 
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::{Computation, check_no_self_overlap, span};
 use crate::types::launch::{MapShape, MapSpec};
-use crate::{Memory, Result};
+use crate::{Element, Memory, Result};
 
 /// A tensor map's strides stay below 2^40 bytes.
 const MAX_STRIDE: usize = (1 << 39) - 8;
@@ -24,12 +25,12 @@ pub struct AttentionShape {
     pub queries: usize,
     /// The most keys in a sequence.
     pub keys: usize,
-    /// Elements in a head: a multiple of 8, up to 256.
+    /// Elements in a head: a multiple of 8, up to 576.
     pub dim: usize,
 }
 
 /// Q, K, V or the output. A head's elements are adjacent. Strides are in elements, and are
-/// multiples of 8; the memory is 16-byte aligned.
+/// multiples of 16 bytes, as is the memory's address.
 #[derive(Clone, Copy, Debug)]
 pub struct Tokens<'a> {
     memory: Memory<'a>,
@@ -85,6 +86,7 @@ impl<'a> Tokens<'a> {
         self,
         name: &'static str,
         [batch, heads, tokens, dim]: [usize; 4],
+        element_bytes: usize,
         is_written: bool,
         computation: &mut Computation<'a>,
     ) -> Result<Placed> {
@@ -93,7 +95,8 @@ impl<'a> Tokens<'a> {
             _ => [(heads * dim).saturating_mul(tokens), tokens * dim, dim],
         });
         let fitting = |stride: usize, inner: &[(usize, usize)]| {
-            let spare = (self.memory.len() as u128 / 2).checked_sub(span(inner, dim));
+            let spare =
+                (self.memory.len() as u128 / element_bytes as u128).checked_sub(span(inner, dim));
             spare.map_or(0, |spare| {
                 spare.checked_div(stride as u128).unwrap_or(0).min(u128::from(Divisor::MAX) - 1)
                     as usize
@@ -111,16 +114,21 @@ impl<'a> Tokens<'a> {
             .map(|axis| (extents[axis], if extents[axis] > 1 { strides[axis] } else { 0 }));
         for (axis, (_, stride)) in ["batch or page", "head", "token"].into_iter().zip(axes) {
             check_range(format_args!("the {axis} stride of {name}"), stride, 0, MAX_STRIDE)?;
-            check_equal(format_args!("the {axis} stride of {name}, modulo 8,"), stride % 8, 0)?;
+            let vector = 16 / element_bytes;
+            check_equal(
+                format_args!("the {axis} stride of {name}, modulo {vector},"),
+                stride % vector,
+                0,
+            )?;
         }
-        let bytes = 2 * span(&axes, dim);
+        let bytes = element_bytes as u128 * span(&axes, dim);
         let address = if is_written {
             check_no_self_overlap(name, axes, dim)?;
             computation.write(name, self.memory, bytes, 16)?
         } else {
             computation.read(name, self.memory, bytes, 16)?
         };
-        let [outer, head, token] = axes.map(|(_, stride)| 2 * stride as u64);
+        let [outer, head, token] = axes.map(|(_, stride)| (element_bytes * stride) as u64);
         Ok(Placed {
             view: View {
                 address,
@@ -165,7 +173,8 @@ impl Placed {
 pub struct DenseMask<'a> {
     memory: Memory<'a>,
     element_bytes: usize,
-    strides: Option<[usize; 2]>,
+    /// Batch, head and query.
+    strides: Option<[usize; 3]>,
 }
 
 impl<'a> DenseMask<'a> {
@@ -181,7 +190,13 @@ impl<'a> DenseMask<'a> {
 
     /// The strides of batch and query, in elements. A stride of 0 repeats the mask.
     #[must_use]
-    pub fn strides(self, strides: [usize; 2]) -> Self {
+    pub fn strides(self, [batch, query]: [usize; 2]) -> Self {
+        self.for_each_head([batch, 0, query])
+    }
+
+    /// Makes it `[batch, head, query, key]`, with these strides of batch, head and query.
+    #[must_use]
+    pub fn for_each_head(self, strides: [usize; 3]) -> Self {
         Self { strides: Some(strides), ..self }
     }
 
@@ -189,18 +204,61 @@ impl<'a> DenseMask<'a> {
         self,
         shape: &AttentionShape,
         computation: &mut Computation<'a>,
-    ) -> Result<attention::DenseMask> {
-        let [batch, row] = self.strides.unwrap_or([shape.queries * shape.keys, shape.keys]);
-        let bytes = span(&[(shape.batch, batch), (shape.queries, row)], shape.keys)
-            * self.element_bytes as u128;
-        let address = computation.read("the mask", self.memory, bytes, self.element_bytes)?;
-        let [batch, row] =
-            [batch, row].map(|stride| stride.wrapping_mul(self.element_bytes) as u64);
-        Ok(attention::DenseMask {
-            address: if bytes == 0 { 0 } else { address },
-            batch,
-            row,
-            element_bytes: if bytes == 0 { 0 } else { self.element_bytes as u64 },
+    ) -> Result<Broadcast> {
+        let [batch, head, row] =
+            self.strides.unwrap_or([shape.queries * shape.keys, 0, shape.keys]);
+        let axes = shape.score_axes([batch, head, row, 1]);
+        broadcast("the mask", self.memory, self.element_bytes, axes, computation)
+    }
+}
+
+impl AttentionShape {
+    /// The extents of the scores, each with its stride.
+    pub(super) fn score_axes(&self, strides: [usize; 4]) -> [(usize, usize); 4] {
+        std::array::from_fn(|axis| {
+            ([self.batch, self.heads, self.queries, self.keys][axis], strides[axis])
         })
     }
+}
+
+/// `axes` are the extent and the stride of batch, head, query and key.
+fn broadcast<'a>(
+    name: &'static str,
+    memory: Memory<'a>,
+    element_bytes: usize,
+    axes: [(usize, usize); 4],
+    computation: &mut Computation<'a>,
+) -> Result<Broadcast> {
+    let bytes = span(&axes, 1) * element_bytes as u128;
+    let address = computation.read(name, memory, bytes, element_bytes)?;
+    let [batch, head, row, key] =
+        axes.map(
+            |(extent, stride)| {
+                if extent > 1 { stride.wrapping_mul(element_bytes) as u64 } else { 0 }
+            },
+        );
+    let present = Broadcast {
+        address,
+        batch,
+        head,
+        row,
+        key,
+        element_bytes: element_bytes as u32,
+        is_bf16: 0,
+    };
+    Ok(if bytes == 0 { Broadcast::zeroed() } else { present })
+}
+
+/// A bias, sinks or scales.
+pub(super) fn floats<'a>(
+    name: &'static str,
+    (memory, element): (Memory<'a>, Element),
+    axes: [(usize, usize); 4],
+    computation: &mut Computation<'a>,
+) -> Result<Broadcast> {
+    let is_bf16 = match element {
+        Element::F16 | Element::F32 => 0,
+        Element::Bf16 => 1,
+    };
+    Ok(Broadcast { is_bf16, ..broadcast(name, memory, element.bytes(), axes, computation)? })
 }

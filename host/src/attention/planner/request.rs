@@ -2,7 +2,7 @@
 
 use super::sequences::LengthTable;
 use super::{AttentionShape, DenseMask, Tokens};
-use crate::{Element, Ids, Memory};
+use crate::{Element, Fp8, Ids, Memory, Scale};
 
 /// Which key a query counts as its own, when their numbers differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,11 +18,12 @@ pub enum Diagonal {
 /// softmax(Q Kᵀ × scale) V, being described. Nothing is checked before [`plan`](Self::plan).
 ///
 /// A key is visible if every mask that is set shows it. A row that sees no key gives zeros, as do
-/// the rows of a padded output past their sequence's end. Results repeat bit for bit.
+/// the rows of an output that belong to no sequence. Results repeat bit for bit. The planner picks
+/// the kernels: sequences of up to 8 queries are decoded with their keys split over the whole GPU.
 ///
 /// Tables of starts, lengths and pages are [`Ids`]. On the host they are checked. On the device they
 /// are read at each run: starts and lengths are clamped to fit, and a page that does not exist reads
-/// as zeros.
+/// as zeros. Where nothing is padded to them, the shape's `queries` and `keys` are only hints.
 ///
 /// ```no_run
 /// use kvferry::{Attention, AttentionShape, Device, Element, Tokens};
@@ -55,6 +56,12 @@ pub struct Attention<'a> {
     pub(super) log_sum_exp: Option<Memory<'a>>,
     pub(super) workspace: Option<Memory<'a>>,
     pub(super) tile_rows: Option<usize>,
+    pub(super) value_dim: usize,
+    pub(super) fp8: Option<(Fp8, [Scale<'a>; 2])>,
+    pub(super) softcap: Option<f32>,
+    pub(super) sinks: Option<(Memory<'a>, Element)>,
+    pub(super) bias: Option<(Memory<'a>, Element, [usize; 4])>,
+    pub(super) is_batch_invariant: bool,
 }
 
 impl<'a> Attention<'a> {
@@ -81,12 +88,63 @@ impl<'a> Attention<'a> {
             log_sum_exp: None,
             workspace: None,
             tile_rows: None,
+            value_dim: shape.dim,
+            fp8: None,
+            softcap: None,
+            sinks: None,
+            bias: None,
+            is_batch_invariant: false,
         }
     }
 
     /// A scale above 0, in place of 1 / √dim.
     pub fn scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }
+    }
+
+    /// The size of a head of V and of the output, if it is not that of Q and K: a multiple of 8, up
+    /// to 512. If V has K's memory and strides, as in multi-head latent attention, decode reads it once.
+    pub fn value_dim(self, value_dim: usize) -> Self {
+        Self { value_dim, ..self }
+    }
+
+    /// K and V hold FP8, as [`write`](crate::write) stores it. It must be e4m3, and their head sizes
+    /// and strides must be multiples of 16. A scale on the device is one f32, or one for each KV head.
+    pub fn fp8_cache(
+        self,
+        format: Fp8,
+        k_scale: impl Into<Scale<'a>>,
+        v_scale: impl Into<Scale<'a>>,
+    ) -> Self {
+        Self { fp8: Some((format, [k_scale.into(), v_scale.into()])), ..self }
+    }
+
+    /// Each scaled score x becomes `cap` × tanh(x / `cap`), before any bias is added.
+    pub fn softcap(self, cap: f32) -> Self {
+        Self { softcap: Some(cap), ..self }
+    }
+
+    /// An attention sink for each query head: one more logit in each row's softmax, with no value.
+    /// It counts in the log-sum-exp.
+    pub fn sinks(self, memory: impl Into<Memory<'a>>, element: Element) -> Self {
+        Self { sinks: Some((memory.into(), element)), ..self }
+    }
+
+    /// Is added to the scaled scores, and may hold minus infinity. The strides are those of batch,
+    /// head, query and key, in elements, and a stride of 0 repeats it.
+    pub fn bias(
+        self,
+        memory: impl Into<Memory<'a>>,
+        element: Element,
+        strides: [usize; 4],
+    ) -> Self {
+        Self { bias: Some((memory.into(), element, strides)), ..self }
+    }
+
+    /// Makes each sequence's result the same, bit for bit, in any batch. Its keys are then never
+    /// split between blocks, which slows the decoding of small or uneven batches.
+    pub fn batch_invariant(self) -> Self {
+        Self { is_batch_invariant: true, ..self }
     }
 
     /// Hides the keys after each query's own.
@@ -104,7 +162,7 @@ impl<'a> Attention<'a> {
         Self { diagonal, ..self }
     }
 
-    /// A mask of any pattern, shared by all heads. It is packed anew at each run.
+    /// A mask of any pattern. It is read anew at each run.
     pub fn mask(self, mask: DenseMask<'a>) -> Self {
         Self { mask: Some(mask), ..self }
     }
@@ -132,24 +190,28 @@ impl<'a> Attention<'a> {
         Self { key_table: Some(table), ..self }
     }
 
-    /// The pages of paged K and V, as `[batch, page]`. Entries that are not needed may be -1.
+    /// The pages of paged K and V, as `[batch, page]`. Entries that are not needed, past the
+    /// end or behind the window, may be -1.
     pub fn block_table(self, table: impl Into<Ids<'a>>) -> Self {
         Self { block_table: Some(table.into()), ..self }
     }
 
     /// Also writes each row's log of the sum of exponentials, as f32 `[batch, head, query]`. It is
-    /// minus infinity for a row that sees nothing.
+    /// minus infinity for a row that sees nothing. It has no place for rows past the shape's `queries`.
     pub fn log_sum_exp(self, memory: impl Into<Memory<'a>>) -> Self {
         Self { log_sum_exp: Some(memory.into()), ..self }
     }
 
     /// Device memory of [`workspace_bytes`](Self::workspace_bytes), 16-byte aligned, with any
     /// contents. Runs that share it must not overlap in time.
+    ///
+    /// With less, or none, a plan that can do without takes a slower way, and says so. It splits no
+    /// keys, and in prefill it clamps lengths to the shape's `queries`.
     pub fn workspace(self, memory: impl Into<Memory<'a>>) -> Self {
         Self { workspace: Some(memory.into()), ..self }
     }
 
-    /// Overrides the planner's choice of the query rows in a tile, for tuning and testing. An error
+    /// Asks for the prefill kernel with this many query rows in a tile, for tuning and testing. An error
     /// lists those that this device and head size have.
     pub fn tile_rows(self, rows: usize) -> Self {
         Self { tile_rows: Some(rows), ..self }

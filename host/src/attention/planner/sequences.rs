@@ -1,13 +1,16 @@
 //! Checks the tables that say how long sequences are and where their pages lie.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
-use kvferry_kernels::attention::{Integers, Lengths, Pages};
+use kvferry_kernels::attention::{Integers, Lengths, MAX_TOKENS, Pages};
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
 
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::Computation;
 use crate::types::ids::{IdList, MAX_PAIRS};
+use crate::types::ranges::intersect;
 use crate::{Error, Ids, Result};
 
 /// A table of the sequences' starts, with one more entry for the end, or of their lengths.
@@ -60,10 +63,11 @@ fn integers<'a>(
 }
 
 /// One side's lengths, and each of them if the host knows it. `capacity` is set if it is packed.
+/// No length may pass `limit`.
 pub fn lengths<'a>(
     side: &str,
     table: Option<&LengthTable<'a>>,
-    [batch, most]: [usize; 2],
+    [batch, most, limit]: [usize; 3],
     capacity: Option<usize>,
     computation: &mut Computation<'a>,
 ) -> Result<(Lengths, Option<Vec<usize>>)> {
@@ -75,7 +79,9 @@ pub fn lengths<'a>(
         ));
     }
     let capacity = capacity.unwrap_or(i32::MAX as usize);
-    let mut lengths = Lengths { most: most as u32, capacity: capacity as u32, ..Lengths::zeroed() };
+    let limit = if table.is_some() { limit.min(MAX_TOKENS as usize) } else { most };
+    let [most, limit, capacity] = [most, limit, capacity].map(|tokens| tokens as u32);
+    let mut lengths = Lengths { most, limit, capacity, ..Lengths::zeroed() };
     let Some(&LengthTable { name, ref entries, is_cumulative }) = table else {
         return Ok((lengths, None));
     };
@@ -91,19 +97,19 @@ pub fn lengths<'a>(
     let (mut each, mut start) = (Vec::with_capacity(batch), 0);
     for (at, value) in values.into_iter().map(i64::from).enumerate() {
         let is_first_start = is_cumulative && at == 0;
-        let end = if is_first_start { i64::MAX } else { start + most as i64 };
-        check_range(format_args!("entry {at} of {name}"), value, start, end.min(capacity as i64))?;
+        let end = if is_first_start { i64::MAX } else { start + i64::from(limit) };
+        check_range(format_args!("entry {at} of {name}"), value, start, end.min(capacity.into()))?;
         each.extend((!is_first_start).then_some((value - start) as usize));
         start = if is_cumulative { value } else { 0 };
     }
     Ok((lengths, Some(each)))
 }
 
-/// `needed` gives a sequence's keys, or 0 if only the device knows them.
+/// `needed` gives the keys that a sequence is known to use.
 pub fn pages<'a>(
     table: &Ids<'a>,
     [batch, keys, page_tokens, count]: [usize; 4],
-    needed: impl Fn(usize) -> usize,
+    needed: impl Fn(usize) -> Range<u32>,
     computation: &mut Computation<'a>,
 ) -> Result<Pages> {
     const NAME: &str = "the block table";
@@ -121,7 +127,9 @@ pub fn pages<'a>(
     )?;
     let (integers, values) = integers(NAME, table, computation)?;
     for (at, page) in values.into_iter().flatten().enumerate() {
-        let is_used = at % per_sequence * page_tokens < needed(at / per_sequence);
+        let (first, needed) = (at % per_sequence * page_tokens, needed(at / per_sequence));
+        let is_used =
+            intersect(&(first..first + page_tokens), &(needed.start as usize..needed.end as usize));
         check_range(
             format_args!("entry {at} of {NAME}"),
             page,

@@ -190,14 +190,14 @@ fn launch_on_hopper(
         corners: corners(shape),
         stride: params.stride,
     };
-    computation.maps = vec![
+    computation.set_maps(vec![
         map(params.input, [channels, width, height, images], taps),
         map(
             params.weights,
             [channels, filter_height * filter_width, filters, 1],
             MapShape::Box([1, variant.tiling.filters, 1]),
         ),
-    ];
+    ]);
     let blocks =
         if splits == 1 { params.tiles.min(hardware.sms) } else { params.tiles * splits as u32 };
     let launch = computation.launch(

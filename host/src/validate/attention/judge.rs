@@ -1,7 +1,8 @@
 //! Decides whether an attention's result is right.
 
 use super::AttentionErrors;
-use super::problem::{Problem, Row};
+use super::oracle::Row;
+use super::problem::Problem;
 use crate::validate::floats::{Floats, in_parallel, roundoff, sample, wrong};
 use crate::{AttentionShape, Result};
 
@@ -44,9 +45,8 @@ impl Judge {
         let mut chosen =
             sample(batch * heads * queries, (ORACLE_WORK / (keys.max(1) * dim)).max(64), ends);
         chosen.retain(|&index| index % queries < out.length(out.place(index)[0]));
-        let rows = in_parallel(&chosen, |index| {
-            (out.place(index), problem.oracle(out.place(index), (dim as f64).sqrt().recip()))
-        });
+        let rows =
+            in_parallel(&chosen, |index| (out.place(index), problem.oracle(out.place(index))));
         let mut judge = Self { rows, naive, naive_error: 0.0 };
         judge.naive_error =
             judge.check_rows("naive", problem, &judge.naive, Self::naive_limit(problem))?;
@@ -83,7 +83,7 @@ impl Judge {
     /// Every row is near the naive one or, as padding, zero; and nothing else was written.
     fn check_all(&self, whose: &str, problem: &Problem, mut out: Floats) -> Result<()> {
         let (placement, dim, limit) =
-            (&problem.placements[3], problem.job.shape.dim, Self::naive_limit(problem));
+            (&problem.placements[3], problem.placements[3].dim, Self::naive_limit(problem));
         for place in placement.places() {
             let is_padding = place[2] >= placement.length(place[0]);
             if is_padding && !placement.is_padded() {
@@ -136,21 +136,66 @@ mod tests {
             .unwrap()
     }
 
-    /// The oracle's answer, rounded.
     fn result(problem: &Problem, scale: f64) -> Floats {
+        rounded(problem, |place| problem.attend(place, scale, 0..usize::MAX).out)
+    }
+
+    fn rounded(problem: &Problem, answer: impl Fn([usize; 3]) -> Vec<f64>) -> Floats {
         let placement = &problem.placements[3];
         let mut out = Floats::poisoned(problem.job.element, placement.len);
         for place in placement.places() {
-            let row = if place[2] < placement.length(place[0]) {
-                problem.oracle(place, scale).out
-            } else {
-                vec![0.0; 64]
-            };
+            let row =
+                if place[2] < placement.length(place[0]) { answer(place) } else { vec![0.0; 64] };
             row.iter().enumerate().for_each(|(column, &value)| {
                 out.set(placement.offset(place) + column, value as f32)
             });
         }
         out
+    }
+
+    #[test]
+    fn it_rejects_a_wrong_merge_and_a_dropped_split() {
+        let shape = AttentionShape { queries: 1, keys: 4096, ..SHAPE };
+        let problem = Problem::new(&AttentionJob::new(shape)).unwrap();
+        let judge = Judge::new(&problem, result(&problem, 0.125)).unwrap();
+        let merged = |splits: usize, weigh: fn(f64) -> f64| {
+            let out = rounded(&problem, |place| {
+                let rows = Vec::from_iter(
+                    (0..splits).map(|at| problem.attend(place, 0.125, 128 * at..128 * (at + 1))),
+                );
+                let sum = |of: &dyn Fn(&Row) -> f64| {
+                    rows.iter().map(|row| weigh(row.log_sum_exp) * of(row)).sum::<f64>()
+                };
+                (0..64).map(|column| sum(&|row| row.out[column]) / sum(&|_| 1.0)).collect()
+            });
+            judge.check(&problem, out)
+        };
+        assert!(merged(32, f64::exp).is_ok());
+        assert!(merged(31, f64::exp).is_err(), "a split was dropped");
+        assert!(
+            merged(32, f64::exp2).is_err() && merged(32, |_| 1.0).is_err(),
+            "the weights are wrong"
+        );
+    }
+
+    #[test]
+    fn it_rejects_a_result_that_lacks_a_feature() {
+        let plain = problem(MaskPattern::None);
+        for job in [
+            AttentionJob { softcap: Some(8.0), ..plain.job },
+            AttentionJob { has_sinks: true, ..plain.job },
+            AttentionJob { has_fp8_cache: true, ..plain.job },
+            AttentionJob { has_values_in_keys: true, ..plain.job },
+            AttentionJob {
+                bias: Some((crate::Element::F16, [false, true, false, true])),
+                ..plain.job
+            },
+            AttentionJob { mask: MaskPattern::RandomByHead, ..plain.job },
+        ] {
+            let problem = Problem::new(&job).unwrap();
+            let judge = Judge::new(&problem, result(&problem, 0.125)).unwrap();
+            assert!(judge.check(&problem, result(&plain, 0.125)).is_err(), "{job:?}");
+        }
     }
 
     #[test]

@@ -1,14 +1,17 @@
 //! The attention harness: the fused kernel against naive attention, and both against an f64 oracle.
 
 mod judge;
+mod oracle;
+mod placement;
 mod problem;
 
 use self::judge::Judge;
-use self::problem::Problem;
+use self::problem::{Problem, VALUE_SCALE};
 use super::floats::{Guarded, upload};
 use super::{Harness, Timing};
 use crate::{
-    Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Plan, Result,
+    Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Fp8, Plan,
+    Result, Scale,
 };
 
 /// What hides keys in an [`AttentionJob`].
@@ -27,6 +30,8 @@ pub enum MaskPattern {
     RandomHalves,
     /// [`Random`](Self::Random), with half of its squares of 256 hidden altogether.
     RandomBlocks,
+    /// [`Random`](Self::Random), with a mask for each head.
+    RandomByHead,
 }
 
 /// An attention on standard normal data. Set its fields after [`new`](Self::new).
@@ -42,12 +47,27 @@ pub struct AttentionJob {
     /// The alignment of a causal mask or a window.
     pub diagonal: Diagonal,
     /// Whether each sequence has a random number of queries, from half of the most up; and of keys.
-    /// What lies past them is NaN.
+    /// What lies past them is NaN, as are the keys that the window hides from every query.
     pub is_ragged: [bool; 2],
     /// Whether Q is packed; K and V; and the output.
     pub is_packed: [bool; 3],
     /// Scatters K and V over pages of this many tokens.
     pub page_tokens: Option<usize>,
+    /// The size of a head of V, if it is not that of K.
+    pub value_dim: Option<usize>,
+    /// Whether V is the start of K, as in multi-head latent attention.
+    pub has_values_in_keys: bool,
+    /// Whether K and V hold e4m3. K then has a scale for each head, and V just one.
+    pub has_fp8_cache: bool,
+    /// A soft cap on the scores.
+    pub softcap: Option<f32>,
+    /// Whether each head has a sink.
+    pub has_sinks: bool,
+    /// A bias of this type, an eighth of it minus infinity, and whether it varies along each of batch,
+    /// head, query and key.
+    pub bias: Option<(Element, [bool; 4])>,
+    /// If the queries are ragged, every other sequence has at most this many.
+    pub short_queries: Option<usize>,
     /// Picks the data.
     pub seed: u64,
 }
@@ -63,6 +83,13 @@ impl AttentionJob {
             is_ragged: [false; 2],
             is_packed: [false; 3],
             page_tokens: None,
+            value_dim: None,
+            has_values_in_keys: false,
+            has_fp8_cache: false,
+            softcap: None,
+            has_sinks: false,
+            bias: None,
+            short_queries: None,
             seed: 0,
         }
     }
@@ -102,6 +129,8 @@ pub struct AttentionTrial {
     problem: Problem,
     /// Q, K, V and the mask.
     inputs: [DeviceBuffer; 4],
+    /// The sinks, the bias and the scales of K.
+    extras: [DeviceBuffer; 3],
     /// The query starts, the key starts and the block table.
     tables: [DeviceBuffer; 3],
     out: Guarded,
@@ -116,11 +145,14 @@ impl AttentionTrial {
         let AttentionShape { batch, heads, queries, keys, .. } = job.shape;
         let scores = [batch, heads, queries, keys].into_iter().fold(2usize, usize::saturating_mul);
         let (scores, problem) = (device.alloc(scores)?, Problem::new(job)?);
-        let [q, k, v] = problem.inputs.each_ref().map(|floats| upload(device, &floats.bytes));
+        let [q, k, v] = [0, 1, 2].map(|tensor| upload(device, &problem.stored_bytes(tensor)));
+        let [sinks, bias, scales] = [&problem.sinks, &problem.bias, &problem.key_scales]
+            .map(|floats| upload(device, &floats.bytes));
         let [a, b, c] = problem.tables().map(|table| upload(device, bytemuck::cast_slice(table)));
         let mut trial = Self {
             device: device.clone(),
             inputs: [q?, k?, v?, upload(device, &problem.mask_bytes())?],
+            extras: [sinks?, bias?, scales?],
             tables: [a?, b?, c?],
             out: Guarded::new(device, job.element, problem.placements[3].len)?,
             log_sum_exp: Guarded::new(device, Element::F32, batch * heads * queries)?,
@@ -146,7 +178,7 @@ impl AttentionTrial {
             job.element,
             tokens(0, q),
             tokens(1, k),
-            tokens(2, v),
+            if job.has_values_in_keys { tokens(1, k) } else { tokens(2, v) },
             tokens(3, self.out.memory()),
         );
         let mut attention = match job.mask {
@@ -157,7 +189,27 @@ impl AttentionTrial {
                 attention.mask(DenseMask::bytes(mask))
             }
             MaskPattern::RandomHalves => attention.mask(DenseMask::halves(mask)),
+            MaskPattern::RandomByHead => {
+                let [batch, head, query, _] = self.problem.mask_strides();
+                attention.mask(DenseMask::bytes(mask).for_each_head([batch, head, query]))
+            }
         };
+        let [sinks, bias, key_scales] = self.extras.each_ref().map(DeviceBuffer::memory);
+        attention = attention.value_dim(self.problem.placements[2].dim);
+        if job.has_fp8_cache {
+            let key_scales = Scale::OnDevice(key_scales);
+            let value_scale = if job.has_values_in_keys { key_scales } else { VALUE_SCALE.into() };
+            attention = attention.fp8_cache(Fp8::E4M3, key_scales, value_scale);
+        }
+        if let Some(cap) = job.softcap {
+            attention = attention.softcap(cap);
+        }
+        if job.has_sinks {
+            attention = attention.sinks(sinks, self.problem.sinks.element);
+        }
+        if let Some((element, varies)) = job.bias {
+            attention = attention.bias(bias, element, self.problem.strides(varies).0);
+        }
         if job.is_ragged[0] || job.is_packed[0] || job.is_packed[2] {
             attention = attention.query_starts(query_starts);
         }

@@ -1,167 +1,178 @@
-//! An attention's data on the host, and its f64 oracle.
+//! An attention's data on the host.
 
+use std::sync::LazyLock;
+
+use super::placement::{Form, Placement};
 use super::{AttentionJob, MaskPattern};
 use crate::error::check_range;
-use crate::validate::floats::{Floats, draws, normal};
-use crate::{AttentionShape, Diagonal, Memory, Result, Tokens};
+use crate::validate::floats::{Floats, POISON, draws, normal};
+use crate::{AttentionShape, Diagonal, Element, Result};
 
 const HIDDEN_SQUARE: usize = 256;
-
-#[derive(Clone, Copy)]
-enum Form {
-    Padded,
-    Packed,
-    Paged(usize),
-}
-
-/// Where a tensor's tokens lie: `[batch, head, token]`, `[token, head]` or `[page, token, head]`.
-#[derive(Clone)]
-pub struct Placement {
-    form: Form,
-    pub heads: usize,
-    /// The most tokens in a sequence.
-    pub tokens: usize,
-    dim: usize,
-    starts: Vec<i32>,
-    block_table: Vec<i32>,
-    /// In elements.
-    pub len: usize,
-}
-
-impl Placement {
-    fn new(form: Form, [heads, tokens, dim]: [usize; 3], starts: &[i32]) -> Self {
-        let batch = starts.len() - 1;
-        let (mut block_table, mut rows) = (Vec::new(), batch * tokens);
-        match form {
-            Form::Padded => {}
-            Form::Packed => rows = starts[batch] as usize,
-            Form::Paged(page) => {
-                let order = draws(batch * tokens.div_ceil(page), 2);
-                block_table.extend(0..order.len() as i32);
-                block_table.sort_by_key(|&page| order[page as usize]);
-                rows = order.len() * page;
-            }
-        }
-        Self {
-            form,
-            heads,
-            tokens,
-            dim,
-            starts: starts.to_vec(),
-            block_table,
-            len: rows * heads * dim,
-        }
-    }
-
-    pub fn length(&self, batch: usize) -> usize {
-        (self.starts[batch + 1] - self.starts[batch]) as usize
-    }
-
-    pub fn is_padded(&self) -> bool {
-        matches!(self.form, Form::Padded)
-    }
-
-    pub fn offset(&self, [batch, head, token]: [usize; 3]) -> usize {
-        self.dim
-            * match self.form {
-                Form::Padded => (batch * self.heads + head) * self.tokens + token,
-                Form::Packed => (self.starts[batch] as usize + token) * self.heads + head,
-                Form::Paged(page) => {
-                    let number =
-                        self.block_table[batch * self.tokens.div_ceil(page) + token / page];
-                    (number as usize * page + token % page) * self.heads + head
-                }
-            }
-    }
-
-    /// The batch, head and token of every place in a padded batch.
-    pub fn places(&self) -> impl Iterator<Item = [usize; 3]> {
-        (0..(self.starts.len() - 1) * self.heads * self.tokens).map(|index| self.place(index))
-    }
-
-    pub fn place(&self, index: usize) -> [usize; 3] {
-        [index / self.tokens / self.heads, index / self.tokens % self.heads, index % self.tokens]
-    }
-
-    pub fn tokens<'a>(&self, memory: Memory<'a>) -> Tokens<'a> {
-        let token = self.heads * self.dim;
-        match self.form {
-            Form::Padded => Tokens::padded(memory),
-            Form::Packed => Tokens::packed(memory),
-            Form::Paged(page) => Tokens::paged(memory, page, [page * token, self.dim, token]),
-        }
-    }
-}
+pub const VALUE_SCALE: f32 = 0.03;
 
 pub struct Problem {
     pub job: AttentionJob,
     /// Of Q, K, V and the output.
     pub placements: [Placement; 4],
+    /// FP8 is held as the 16-bit floats of the same values, before their scales.
     pub inputs: [Floats; 3],
-    /// `[batch, query, key]`, or empty.
-    mask: Vec<bool>,
+    /// Each of these is empty if the job has none.
+    pub mask: Vec<bool>,
+    pub bias: Floats,
+    pub sinks: Floats,
+    /// For each KV head. They are 1 unless the cache holds FP8.
+    pub key_scales: Floats,
 }
 
-/// The right answer for one query.
-pub struct Row {
-    pub out: Vec<f64>,
-    pub log_sum_exp: f64,
+fn from_e4m3(code: u8) -> f32 {
+    let (exponent, fraction) = (code >> 3 & 15, u32::from(code & 7));
+    let steps = if exponent == 0 { 2 * fraction } else { (8 + fraction) << exponent };
+    steps as f32 / if code < 128 { 1024.0 } else { -1024.0 }
+}
+
+/// Rounds towards zero. A NaN stays one.
+fn to_e4m3(value: f32) -> u8 {
+    static MAGNITUDES: LazyLock<Vec<f32>> = LazyLock::new(|| (1..127).map(from_e4m3).collect());
+    let code = MAGNITUDES.partition_point(|&own| own <= value.abs()) as u8;
+    if value.is_nan() { POISON } else { code | u8::from(value < 0.0) << 7 }
+}
+
+fn floats_of(element: Element, values: impl ExactSizeIterator<Item = f32>) -> Floats {
+    let mut floats = Floats::poisoned(element, values.len());
+    values.enumerate().for_each(|(at, value)| floats.set(at, value));
+    floats
+}
+
+/// Of the queries for side 0, and of the keys for side 1.
+fn starts(job: &AttentionJob, side: usize, seed: u64) -> Vec<i32> {
+    let mut starts = vec![0];
+    for (sequence, draw) in draws(job.shape.batch, seed).into_iter().enumerate() {
+        let most = [job.shape.queries, job.shape.keys][side];
+        let short =
+            job.short_queries.filter(|_| job.is_ragged[0] && side == 0 && sequence % 2 == 1);
+        let most = most.min(short.unwrap_or(most));
+        let spare = if job.is_ragged[side] { most - most / 2 } else { 0 };
+        starts.push(starts[sequence] + (most - usize::from(draw) * (spare + 1) / 65_536) as i32);
+    }
+    starts
 }
 
 impl Problem {
     pub fn new(job: &AttentionJob) -> Result<Self> {
         let AttentionShape { batch, heads, kv_heads, queries, keys, dim } = job.shape;
-        crate::attention::planner::check_shape(&job.shape)?;
+        let value_dim = job.value_dim.unwrap_or(dim);
+        crate::attention::planner::check_shape(&job.shape, value_dim, job.has_fp8_cache)?;
         check_range("the number of tokens", batch * queries.max(keys), 0, i32::MAX as usize)?;
         check_range("the size of a page", job.page_tokens.unwrap_or(1), 1, 1 << 20)?;
+        if job.has_values_in_keys {
+            check_range("the head size of V, which is the start of K,", value_dim, 0, dim)?;
+        }
         let seed = |part: u64| job.seed.wrapping_mul(8).wrapping_add(part);
-        let [query_starts, key_starts] = [(0, queries), (1, keys)].map(|(side, most)| {
-            let spare = if job.is_ragged[side] { most - most / 2 } else { 0 };
-            let lengths = draws(batch, seed(side as u64))
-                .into_iter()
-                .map(|draw| most - usize::from(draw) * (spare + 1) / 65_536);
-            lengths.fold(vec![0], |mut starts, length| {
-                starts.push(starts[starts.len() - 1] + length as i32);
-                starts
-            })
-        });
+        let [query_starts, key_starts] = [0, 1].map(|side| starts(job, side, seed(side as u64)));
         let [q, kv, out] =
             job.is_packed.map(|is_packed| if is_packed { Form::Packed } else { Form::Padded });
-        let kv = Placement::new(
-            job.page_tokens.map_or(kv, Form::Paged),
-            [kv_heads, keys, dim],
-            &key_starts,
-        );
-        let [q, out] =
-            [q, out].map(|form| Placement::new(form, [heads, queries, dim], &query_starts));
-        let placements = [q, kv.clone(), kv, out];
-        let inputs = [0, 1, 2].map(|index| {
-            let placement: &Placement = &placements[index];
-            let (mut floats, draws) = (
-                Floats::poisoned(job.element, placement.len),
-                draws(placement.len, seed(2 + index as u64)),
-            );
-            for place in placement.places().filter(|place| place[2] < placement.length(place[0])) {
-                let first = placement.offset(place);
-                (first..first + dim).for_each(|at| floats.set(at, normal(draws[at])));
-            }
-            floats
-        });
+        let kv = job.page_tokens.map_or(kv, Form::Paged);
+        let placements = [
+            Placement::new(q, [heads, queries, dim], &query_starts),
+            Placement::new(kv, [kv_heads, keys, dim], &key_starts),
+            Placement::new(kv, [kv_heads, keys, value_dim], &key_starts),
+            Placement::new(out, [heads, queries, value_dim], &query_starts),
+        ];
+        let key_scale =
+            |head: usize| if job.has_fp8_cache { 0.02 + 0.01 * (head % 3) as f32 } else { 1.0 };
+        let sinks = draws(if job.has_sinks { heads } else { 0 }, seed(6));
+        let sink_type = [Element::F32, job.element][job.seed as usize % 2];
+        let mut problem = Self {
+            job: *job,
+            inputs: [0, 1, 2].map(|tensor| Floats::poisoned(job.element, placements[tensor].len)),
+            placements,
+            mask: Vec::new(),
+            bias: Floats::poisoned(Element::F32, 0),
+            sinks: floats_of(sink_type, sinks.into_iter().map(|draw| 4.0 + 2.0 * normal(draw))),
+            key_scales: floats_of(Element::F32, (0..kv_heads).map(key_scale)),
+        };
+        (0..3).for_each(|tensor| problem.fill(tensor, seed(2 + tensor as u64)));
 
-        let mut mask = Vec::new();
-        if matches!(
-            job.mask,
-            MaskPattern::Random | MaskPattern::RandomHalves | MaskPattern::RandomBlocks
-        ) {
-            let draws = draws(batch * queries * keys, seed(5));
+        if !matches!(job.mask, MaskPattern::None | MaskPattern::Causal | MaskPattern::Window(..)) {
+            let draws = draws(problem.strides(problem.mask_axes()).1, seed(5));
             let corner = |at: usize| {
                 at - at % keys % HIDDEN_SQUARE - at / keys % queries % HIDDEN_SQUARE * keys
             };
             let is_hidden =
                 |at| job.mask == MaskPattern::RandomBlocks && draws[corner(at)] & 2 == 0;
-            mask.extend((0..draws.len()).map(|at| draws[at] & 1 == 1 && !is_hidden(at)));
+            problem.mask.extend((0..draws.len()).map(|at| draws[at] & 1 == 1 && !is_hidden(at)));
         }
-        Ok(Self { job: *job, placements, inputs, mask })
+        if let Some((element, varies)) = job.bias {
+            let value =
+                |draw: u16| if draw.is_multiple_of(8) { f32::NEG_INFINITY } else { normal(draw) };
+            problem.bias = floats_of(
+                element,
+                draws(problem.strides(varies).1, seed(7)).into_iter().map(value),
+            );
+        }
+        Ok(problem)
+    }
+
+    /// Fills the tokens of Q, K or V that are used.
+    fn fill(&mut self, tensor: usize, seed: u64) {
+        let placement = self.placements[tensor].clone();
+        let draws = draws(placement.len, seed);
+        for place @ [batch, head, token] in placement.places() {
+            let queries = self.placements[0].length(batch);
+            let last = self.window(batch, queries.saturating_sub(1));
+            let used = if tensor == 0 { 0..queries } else { self.window(batch, 0).start..last.end };
+            if !used.contains(&token) {
+                continue;
+            }
+            let (first, scale) = (placement.offset(place), self.scale(tensor, head) as f32);
+            for column in 0..placement.dim {
+                let value = match (tensor, normal(draws[first + column])) {
+                    (2, _) if self.job.has_values_in_keys => {
+                        self.inputs[1].get(self.placements[1].offset(place) + column) as f32
+                    }
+                    (1 | 2, value) if self.job.has_fp8_cache => from_e4m3(to_e4m3(value / scale)),
+                    (_, value) => value,
+                };
+                self.inputs[tensor].set(first + column, value);
+            }
+        }
+    }
+
+    /// What a head's stored values of Q, K or V are multiplied by.
+    pub fn scale(&self, tensor: usize, head: usize) -> f64 {
+        match tensor {
+            0 => 1.0,
+            2 if self.job.has_fp8_cache && !self.job.has_values_in_keys => VALUE_SCALE.into(),
+            _ => self.key_scales.get(head),
+        }
+    }
+
+    /// Q, K or V as the device holds it.
+    pub fn stored_bytes(&self, tensor: usize) -> Vec<u8> {
+        let floats = &self.inputs[tensor];
+        if tensor == 0 || !self.job.has_fp8_cache {
+            return floats.bytes.clone();
+        }
+        (0..self.placements[tensor].len).map(|at| to_e4m3(floats.get(at) as f32)).collect()
+    }
+
+    /// The strides and the length of an array that varies along some of batch, head, query and key.
+    pub fn strides(&self, varies: [bool; 4]) -> ([usize; 4], usize) {
+        let AttentionShape { batch, heads, queries, keys, .. } = self.job.shape;
+        let (mut strides, mut len) = ([0; 4], 1);
+        for axis in (0..4).rev().filter(|&axis| varies[axis]) {
+            (strides[axis], len) = (len, len * [batch, heads, queries, keys][axis]);
+        }
+        (strides, len)
+    }
+
+    fn mask_axes(&self) -> [bool; 4] {
+        [true, self.job.mask == MaskPattern::RandomByHead, true, true]
+    }
+
+    pub fn mask_strides(&self) -> [usize; 4] {
+        self.strides(self.mask_axes()).0
     }
 
     /// The query starts, the key starts and the block table.
@@ -180,7 +191,7 @@ impl Problem {
         }
     }
 
-    fn window(&self, batch: usize, query: usize) -> std::ops::Range<usize> {
+    pub fn window(&self, batch: usize, query: usize) -> std::ops::Range<usize> {
         let [queries, keys] = [0, 1].map(|side| self.placements[side].length(batch) as i128);
         let own = query as i128
             + if self.job.diagonal == Diagonal::BottomRight { keys - queries } else { 0 };
@@ -198,32 +209,7 @@ impl Problem {
             (0..self.placements[0].length(batch))
                 .map(move |query| self.window(batch, query).len() as u64)
         };
-        (0..batch).flat_map(pairs).sum::<u64>() * (4 * heads * dim) as u64
-    }
-
-    /// `scale` is 1 / √dim, but for tests of the judge.
-    pub fn oracle(&self, place @ [batch, head, query]: [usize; 3], scale: f64) -> Row {
-        let AttentionShape { heads, kv_heads, queries, keys, dim, .. } = self.job.shape;
-        let read = |tensor: usize, place| {
-            let first = self.placements[tensor].offset(place);
-            (first..first + dim).map(move |at| self.inputs[tensor].get(at))
-        };
-        let of_key = |key| [batch, head / (heads / kv_heads), key];
-        let shows =
-            |key: &usize| self.mask.is_empty() || self.mask[(batch * queries + query) * keys + key];
-        let q: Vec<_> = read(0, place).collect();
-        let score =
-            |key| (key, scale * read(1, of_key(key)).zip(&q).map(|(k, q)| k * q).sum::<f64>());
-        let scores: Vec<_> = self.window(batch, query).filter(shows).map(score).collect();
-        let top = scores.iter().fold(f64::NEG_INFINITY, |top, &(_, score)| top.max(score));
-        let sum: f64 = scores.iter().map(|(_, score)| (score - top).exp()).sum();
-        let mut out = vec![0.0; dim];
-        for (key, score) in scores {
-            let weight = (score - top).exp() / sum;
-            out.iter_mut()
-                .zip(read(2, of_key(key)))
-                .for_each(|(out, value)| *out += weight * value);
-        }
-        Row { out, log_sum_exp: top + sum.ln() }
+        (0..batch).flat_map(pairs).sum::<u64>()
+            * (2 * heads * (dim + self.placements[2].dim)) as u64
     }
 }

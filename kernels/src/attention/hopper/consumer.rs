@@ -4,7 +4,9 @@
 //! cores, so that one's softmax runs under another's GEMMs.
 
 use super::Block;
-use crate::attention::softmax::{OnlineSoftmax, apply_mask, operand, rescale, window_bits};
+use crate::attention::softmax::{
+    OnlineSoftmax, apply_mask, apply_softcap, is_bounded, operand, rescale, window_bits,
+};
 use crate::attention::{MASK_KEYS, WorkTile};
 use crate::common::tile::{
     Descriptor, ROW_BYTES, STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS,
@@ -19,8 +21,8 @@ const MAX_STEPS: usize = 8;
 /// A tile's weights, as left operands for each 16 keys.
 type Weights = [[u32; 4]; MAX_STEPS];
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
-    Block<'_, BF16, ROWS, S, O>
+impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+    Block<'_, BF16, ROWS, S, O, DIM>
 {
     #[inline(always)]
     pub(super) unsafe fn consume(mut self, warp: u32) {
@@ -75,11 +77,26 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
         unsafe {
             let mut update = |block: &mut Self, scores: &mut [f32; S], key: u32| {
                 wgmma::fence_operand(scores);
-                if key < clear.start || key + Self::KEYS > clear.end {
+                let is_masked = key < clear.start || key + Self::KEYS > clear.end;
+                let release = |block: &mut Self| {
+                    block.keys.release_by(block.key_readers());
+                    block.keys.advance();
+                };
+                // Three consumers have no registers to spare, and all tiles of one head size must agree.
+                if BF16 && DIM != 64 && is_bounded(params) {
+                    softmax.update_bounded(
+                        scores,
+                        params,
+                        is_masked.then_some(|| block.bits(work, warp, key)),
+                    );
+                    release(block);
+                    return [1.0; 2];
+                }
+                apply_softcap(scores, params);
+                if is_masked {
                     apply_mask(scores, block.bits(work, warp, key));
                 }
-                block.keys.release_by(block.key_readers());
-                block.keys.advance();
+                release(block);
                 softmax.update(scores, params.scale)
             };
 
@@ -130,7 +147,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
     #[inline(always)]
     unsafe fn start_scores(&self, scores: &mut [f32; S], warp: u32) {
         let queries = Descriptor::new(shared::base() + warp / 4 * WARPGROUP_ROWS * ROW_BYTES, ROWS);
-        let keys = Self::stage(Self::MEMORY.keys, self.keys.stage);
+        let keys = Self::stage(Self::MEMORY.keys, self.keys.stage * Self::TILING.key_bytes());
         // SAFETY: the module's contract.
         unsafe {
             wgmma::begin(scores);
@@ -148,7 +165,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
 
     #[inline(always)]
     unsafe fn start_output(&self, out: &mut [f32; O], weights: &Weights) {
-        let values = Self::stage(Self::MEMORY.values, self.values.stage);
+        let values =
+            Self::stage(Self::MEMORY.values, self.values.stage * Self::TILING.value_bytes());
         // SAFETY: the module's contract.
         unsafe {
             self.values.wait_until_full();
@@ -172,8 +190,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
     }
 
     #[inline(always)]
-    fn stage(first: u32, stage: u32) -> Descriptor {
-        Descriptor::new(shared::base() + first, Self::KEYS).offset(stage * Self::TILING.key_bytes())
+    fn stage(first: u32, offset: u32) -> Descriptor {
+        Descriptor::new(shared::base() + first, Self::KEYS).offset(offset)
     }
 
     #[inline(always)]

@@ -9,11 +9,15 @@
 mod consumer;
 mod producer;
 
+use core::ops::Range;
+
 use cuda_std::thread;
 
 use super::work_tile::GpuReader;
 use super::{HopperMemory, HopperParams, Params, Tiling};
-use crate::common::tile::{TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS};
+use crate::WARP_LANES;
+use crate::common::tile::{CHUNK_BYTES, ROW_BYTES, TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS};
+use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::pipeline::Pipeline;
 use crate::cuda::{pdl, registers, shared, tma, warp};
 
@@ -21,7 +25,8 @@ const MESSAGE_STAGES: u32 = 2;
 const MESSAGE_BYTES: u32 = 8;
 
 /// `S` and `O` are a consumer's registers of scores and of output.
-struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize> {
+struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+{
     params: &'a Params,
     reader: GpuReader,
     maps: u64,
@@ -37,15 +42,21 @@ struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usi
 /// # Safety
 /// The launch is that of a checked plan for this tiling.
 #[inline(always)]
-pub unsafe fn run<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>(
+pub unsafe fn run<
+    const BF16: bool,
+    const ROWS: u32,
+    const S: usize,
+    const O: usize,
+    const DIM: u32,
+>(
     params: &HopperParams,
     [maps, own_tables]: [u64; 2],
 ) {
-    let HopperMemory { stages, barriers, .. } = Block::<BF16, ROWS, S, O>::MEMORY;
+    let HopperMemory { stages, barriers, .. } = Block::<BF16, ROWS, S, O, DIM>::MEMORY;
     let pipeline = |index: usize, stages| Pipeline::new(shared::base() + barriers[index], stages);
     // SAFETY: the same contract.
     unsafe {
-        let block = Block::<BF16, ROWS, S, O> {
+        let block = Block::<BF16, ROWS, S, O, DIM> {
             params: &params.common,
             reader: GpuReader::new(own_tables),
             maps,
@@ -62,11 +73,36 @@ pub unsafe fn run<const BF16: bool, const ROWS: u32, const S: usize, const O: us
     }
 }
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
-    Block<'_, BF16, ROWS, S, O>
+/// Zeroes the rows of a tile of V, from `key`, that are not `used`. Of `warps`, this is number `warp`.
+///
+/// # Safety
+/// The tile has arrived, and nothing else reads it.
+#[inline(always)]
+pub unsafe fn clean(
+    tile: u32,
+    [rows, atoms]: [u32; 2],
+    key: u32,
+    used: Range<u32>,
+    (warp, warps): (u32, u32),
+) {
+    let mut offset = (warp * WARP_LANES + warp::opaque_lane()) * CHUNK_BYTES;
+    while offset < optimisation_barrier(rows * ROW_BYTES) {
+        if !used.contains(&(key + offset / ROW_BYTES)) {
+            for atom in 0..atoms {
+                // SAFETY: the same contract.
+                unsafe { shared::store_chunk(tile + atom * rows * ROW_BYTES + offset, [0; 4]) };
+            }
+        }
+        offset += warps * WARP_LANES * CHUNK_BYTES;
+    }
+}
+
+impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+    Block<'_, BF16, ROWS, S, O, DIM>
 {
     const KEYS: u32 = 2 * S as u32;
-    const TILING: Tiling = Tiling { dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
+    const TILING: Tiling =
+        Tiling { dim: DIM, value_dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
     const MEMORY: HopperMemory = Self::TILING.hopper_memory();
     const CONSUMERS: u32 = ROWS / WARPGROUP_ROWS;
     const CONSUMER_WARPS: u32 = ROWS / WARP_ROWS;
@@ -142,6 +178,6 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
             regs
         };
         self.messages.advance();
-        (number < self.params.schedule.work_tiles).then_some((number, tiles))
+        (number != u32::MAX).then_some((number, tiles))
     }
 }

@@ -4,16 +4,17 @@ use core::ops::Range;
 
 use cuda_std::thread;
 
-use super::Block;
+use super::{Block, clean};
 use crate::WARP_LANES;
 use crate::attention::{MASK_KEYS, View, WorkTile};
-use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES, ROW_BYTES, TENSOR_MAP_BYTES};
+use crate::common::tile::{ATOM_COLUMNS, ROW_BYTES, TENSOR_MAP_BYTES};
 use crate::cuda::{memory, shared, tma, warp};
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
-    Block<'_, BF16, ROWS, S, O>
+impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
+    Block<'_, BF16, ROWS, S, O, DIM>
 {
     const ATOMS: u32 = Self::TILING.dim / ATOM_COLUMNS;
+    const VALUE_ATOMS: u32 = Self::TILING.value_dim / ATOM_COLUMNS;
 
     /// Under a dense mask these are whole tiles of the mask, so that a consumer can tell from its
     /// count which part of one it has.
@@ -63,7 +64,12 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 let key = (first + visible.trailing_zeros()) * Self::KEYS;
                 visible &= visible - 1;
                 let place = match params.is_paged() {
-                    true => params.page_of(work, key + self.box_row(), self.reader),
+                    true => params.page_of(
+                        work,
+                        key + self.box_row(),
+                        params.pages.box_rows,
+                        self.reader,
+                    ),
                     false => view.coordinates(work.batch, work.key_start, key),
                 };
                 load(self, key, place);
@@ -93,7 +99,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
         let coordinates = [atom * ATOM_COLUMNS, token, self.params.kv_head(work), outer];
         // SAFETY: the module's contract; the caller has waited for the stage.
         unsafe {
-            if row < Self::KEYS {
+            if row < Self::KEYS && (map == 1 || atom < Self::VALUE_ATOMS) {
                 tma::load_box(to, self.maps + map * TENSOR_MAP_BYTES, coordinates, barrier);
             }
             warp::sync();
@@ -121,7 +127,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
         let (params, mut number) = (self.params, thread::block_idx_x());
         // SAFETY: the module's contract.
         unsafe {
-            while number < params.schedule.work_tiles {
+            let work_tiles = params.work_tiles(self.reader);
+            while number < work_tiles {
                 // 1. Count the tiles of keys that are not wholly masked.
                 let (work, mut count) = (params.work_tile(number, ROWS, self.reader), 0);
                 Self::for_visible_tiles(
@@ -141,7 +148,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
                 }
                 number += thread::grid_dim_x();
             }
-            self.send(number, 0);
+            self.send(u32::MAX, 0);
         }
     }
 
@@ -188,14 +195,15 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
         }
     }
 
-    /// Rows past the sequence's end may hold NaN, which a weight of 0 does not hide.
+    /// The rows of keys that are not used are cleaned.
     #[inline(always)]
     unsafe fn load_value_tile(&mut self, work: &WorkTile, key: u32, place: (u32, u32)) {
-        let (params, bytes) = (self.params, Self::TILING.key_bytes());
-        let (tile, rows) =
-            (Self::MEMORY.values + self.values.stage * bytes, work.keys.saturating_sub(key));
-        let map_ends_there = !params.is_paged() && !params.keys.integers.table.is_present();
-        let needs_cleaning = rows < Self::KEYS && !map_ends_there;
+        let (params, bytes) = (self.params, Self::TILING.value_bytes());
+        let (tile, used) =
+            (Self::MEMORY.values + self.values.stage * bytes, params.used_keys(work));
+        let map_ends_there =
+            !params.is_paged() && !params.keys.integers.table.is_present() && used.end == work.keys;
+        let needs_cleaning = key < used.start || (key + Self::KEYS > used.end && !map_ends_there);
         let arrival = if needs_cleaning { self.cleaning } else { self.values };
         // SAFETY: the module's contract; consumers see the tile only once it is clean.
         unsafe {
@@ -208,16 +216,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize>
             if needs_cleaning {
                 self.cleaning.wait_until_full();
                 self.cleaning.advance();
-                let mut offset = rows * ROW_BYTES + warp::lane() * CHUNK_BYTES;
-                while offset < Self::KEYS * ROW_BYTES {
-                    for atom in 0..Self::ATOMS {
-                        shared::store_chunk(
-                            shared::base() + tile + atom * Self::KEYS * ROW_BYTES + offset,
-                            [0; 4],
-                        );
-                    }
-                    offset += WARP_LANES * CHUNK_BYTES;
-                }
+                clean(shared::base() + tile, [Self::KEYS, Self::VALUE_ATOMS], key, used, (0, 1));
                 tma::fence();
                 warp::sync();
                 if warp::lane() == 0 {

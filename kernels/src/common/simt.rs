@@ -6,42 +6,10 @@
 use core::array;
 
 use crate::WARP_LANES;
-use crate::movement::Lane;
 
 const OWN_LANES: usize = if cfg!(target_arch = "nvptx64") { 1 } else { WARP_LANES as usize };
 
 pub type PerLane<T> = [T; OWN_LANES];
-pub type Vector = [u32; 4];
-
-/// Global memory. An inactive load gives zeros.
-pub trait Global {
-    fn read_vector(&mut self, address: u64, active: bool) -> Vector;
-    fn write_vector(&mut self, address: u64, vector: Vector, active: bool);
-    fn read<const BITS: u32>(&mut self, address: u64, active: bool) -> u32;
-    fn write<const BITS: u32>(&mut self, address: u64, value: u32, active: bool);
-}
-
-impl<L: Lane> Global for L {
-    #[inline(always)]
-    fn read_vector(&mut self, address: u64, active: bool) -> Vector {
-        self.load_vector(address, active)
-    }
-
-    #[inline(always)]
-    fn write_vector(&mut self, address: u64, vector: Vector, active: bool) {
-        self.store_vector(address, vector, active);
-    }
-
-    #[inline(always)]
-    fn read<const BITS: u32>(&mut self, address: u64, active: bool) -> u32 {
-        self.load::<BITS>(address, active)
-    }
-
-    #[inline(always)]
-    fn write<const BITS: u32>(&mut self, address: u64, value: u32, active: bool) {
-        self.store::<BITS>(address, value, active);
-    }
-}
 
 /// Gives `work` each lane's index in a [`PerLane`], and its number in the warp.
 #[inline(always)]
@@ -71,6 +39,18 @@ pub fn any(conditions: PerLane<bool>) -> bool {
     conditions.contains(&true)
 }
 
+/// The first lane in which a condition holds, or 32.
+#[inline(always)]
+pub fn first(conditions: PerLane<bool>) -> u32 {
+    // SAFETY: the callers branch only on what is the same in every lane.
+    #[cfg(target_arch = "nvptx64")]
+    return unsafe { crate::cuda::warp::ballot(conditions[0]) }.trailing_zeros();
+    #[cfg(not(target_arch = "nvptx64"))]
+    {
+        conditions.iter().take_while(|&&holds| !holds).count() as u32
+    }
+}
+
 /// Combines `M` values among the lanes whose numbers differ only in the bits of `LANE_BITS`.
 #[inline(always)]
 pub fn reduce<const LANE_BITS: u32, const M: usize>(
@@ -89,15 +69,17 @@ pub fn reduce<const LANE_BITS: u32, const M: usize>(
     values
 }
 
-/// The sum over the lanes before each, and the sum over all.
+/// The sum over the lanes before each, and the sum over all. They wrap.
 #[inline(always)]
 pub fn prefix_sum(values: PerLane<u32>) -> (PerLane<u32>, u32) {
     let mut sums = values;
     for step in 0..WARP_LANES.ilog2() {
         let earlier = shuffle(sums, |lane| lane.wrapping_sub(1 << step));
-        sums = each(|own, lane| sums[own] + if lane >> step != 0 { earlier[own] } else { 0 });
+        sums = each(|own, lane| {
+            sums[own].wrapping_add(if lane >> step != 0 { earlier[own] } else { 0 })
+        });
     }
-    (each(|own, _| sums[own] - values[own]), shuffle(sums, |_| WARP_LANES - 1)[0])
+    (each(|own, _| sums[own].wrapping_sub(values[own])), shuffle(sums, |_| WARP_LANES - 1)[0])
 }
 
 /// Each nibble of `SELECTOR` picks one of the eight bytes of `low` and `high`.
@@ -110,10 +92,4 @@ pub fn permute<const SELECTOR: u32>(low: u32, high: u32) -> u32 {
         let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
         u32::from_le_bytes(array::from_fn(|at| bytes[(SELECTOR >> (4 * at) & 7) as usize]))
     }
-}
-
-/// The address of a lane's vector in one of the 512-byte planes that a packed tile starts with.
-#[inline(always)]
-pub fn in_plane(tile: u64, plane: u32, lane: u32) -> u64 {
-    tile + u64::from(512 * plane + 16 * lane)
 }

@@ -1,0 +1,182 @@
+//! The decode kernel's loads. Each row is looked up for itself, so pages may have any size.
+
+use core::array;
+
+use super::kernel::Block;
+use super::{Piece, Row, WARPS};
+use crate::attention::{Reader, View};
+use crate::common::simt::reduce;
+use crate::common::tile::{CHUNK_BYTES, ROW_BYTES, swizzled};
+use crate::cuda::float::{pack, pick_pair, unpack};
+use crate::cuda::{memory, shared, warp};
+
+/// A warp copies a whole line of this many rows at once.
+const ROWS_AT_ONCE: u32 = 4;
+/// Queries in bf16 are scaled to about 2 to this power, at which f16 keeps all that matters of them.
+const F16_EXPONENT: u32 = 14;
+
+/// The next tile to load.
+#[derive(Clone, Copy)]
+pub struct Loader {
+    tile: u32,
+    stage: u32,
+    /// The page of this lane's row, which is read a tile ahead to hide its latency.
+    page: u32,
+}
+
+impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
+    Block<'_, BF16, FP8, PARTS, Q, O>
+{
+    /// The rows of a tile that one warp copies.
+    const OWN_ROWS: u32 = Self::KEYS / WARPS;
+
+    #[inline(always)]
+    fn own_key(&self, tile: u32) -> u32 {
+        tile * Self::KEYS + self.warp() * Self::OWN_ROWS + warp::opaque_lane() % Self::OWN_ROWS
+    }
+
+    #[inline(always)]
+    fn page(&self, piece: &Piece, tile: u32) -> u32 {
+        let (pages, work) = (&self.params.pages, &piece.work);
+        if !self.params.is_paged() || tile >= piece.tiles.end {
+            return 0;
+        }
+        let index = pages.tokens.div_rem(self.own_key(tile).min(work.keys - 1)).0;
+        self.reader.read(pages.integers, work.batch * pages.per_sequence + index)
+    }
+
+    /// The piece may come from stale tables, so this only warms L2.
+    #[cfg(feature = "hopper")]
+    #[inline(always)]
+    pub(super) unsafe fn prefetch(&self, piece: &Piece) {
+        let (params, work, first) = (self.params, &piece.work, piece.tiles.start * Self::KEYS);
+        let end =
+            (first + params.split.early_keys).min(piece.tiles.end * Self::KEYS).min(work.keys);
+        let mut key = first + cuda_std::thread::thread_idx_x();
+        while key < end {
+            let place = match params.is_paged() {
+                true => params.page_of(work, key, 1, self.reader.early(true)),
+                false => params.k.coordinates(work.batch, work.key_start, key),
+            };
+            let bytes =
+                [params.dim, params.value_dim].map(|dim| dim * Self::TILING.element_bytes());
+            // SAFETY: the kernel's contract, and the key is clamped to the tensors.
+            unsafe {
+                if !params.is_paged() || place.0 < params.pages.count {
+                    crate::cuda::bulk::prefetch(params.k.at(work.head, place), bytes[0]);
+                    if params.split.values_offset != 0 {
+                        crate::cuda::bulk::prefetch(params.v.at(work.head, place), bytes[1]);
+                    }
+                }
+            }
+            key += WARPS * crate::WARP_LANES;
+        }
+        // SAFETY: the kernel's contract.
+        unsafe { warp::sync() }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn start_loading(&self, piece: &Piece) -> Loader {
+        let tile = piece.tiles.start;
+        let mut loader = Loader { tile, stage: 0, page: self.page(piece, tile) };
+        while loader.stage + 1 < self.params.split.stages {
+            // SAFETY: the kernel's contract, and the last epilogue has finished with the stages.
+            unsafe { self.load_next(piece, &mut loader) };
+        }
+        loader
+    }
+
+    /// Past the piece's end the group of copies is empty, so that the count of groups stays right.
+    #[inline(always)]
+    pub(super) unsafe fn load_next(&self, piece: &Piece, loader: &mut Loader) {
+        let (params, work, Loader { tile, stage, page }) = (self.params, &piece.work, *loader);
+        let next = if stage + 1 == params.split.stages { 0 } else { stage + 1 };
+        *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1) };
+        if tile < piece.tiles.end {
+            let key = self.own_key(tile);
+            let exists = params.used_keys(work).contains(&key)
+                & (!params.is_paged() | (page < params.pages.count));
+            let address = |view: &View| {
+                let place = match params.is_paged() {
+                    true => (page, params.pages.tokens.div_rem(key).1),
+                    false => view.coordinates(work.batch, work.key_start, key),
+                };
+                if exists { view.at(work.head, place) } else { 0 }
+            };
+            let ([key_atoms, value_atoms], to) = (Self::TILING.atoms(), self.stage(stage));
+            // SAFETY: the kernel's contract; the caller has waited for the stage's readers.
+            unsafe {
+                self.copy(to, key_atoms, address(&params.k), params.dim);
+                if let offset @ 1.. = params.split.values_offset {
+                    self.copy(to + offset, value_atoms, address(&params.v), params.value_dim);
+                }
+            }
+        }
+        shared::commit_copies();
+    }
+
+    /// Lane `i` gives the address of the warp's row `i`, or 0 for a row of zeros.
+    #[inline(always)]
+    unsafe fn copy(&self, tile: u32, atoms: u32, address: u64, dim: u32) {
+        let (lane, bytes) = (warp::opaque_lane(), dim * Self::TILING.element_bytes());
+        for pass in 0..Self::OWN_ROWS / ROWS_AT_ONCE {
+            let (row, chunk) = (pass * ROWS_AT_ONCE + lane / 8, lane % 8);
+            let to = tile + swizzled(Self::KEYS, self.warp() * Self::OWN_ROWS + row, chunk);
+            // SAFETY: the kernel's contract, and rows and columns are checked.
+            unsafe {
+                let from = warp::shuffle_wide(address, row);
+                for atom in 0..atoms {
+                    let offset = atom * ROW_BYTES + chunk * CHUNK_BYTES;
+                    let exists = (from != 0) & (offset < bytes);
+                    shared::copy_chunk(
+                        to + atom * Self::KEYS * ROW_BYTES,
+                        from + u64::from(offset),
+                        exists,
+                    );
+                }
+            }
+        }
+    }
+
+    /// This warp's part of Q as left operands, and what each row's scores must be multiplied by.
+    #[inline(always)]
+    pub(super) unsafe fn load_queries(
+        &self,
+        piece: &Piece,
+        rows: [Row; 2],
+    ) -> ([[u32; 4]; Q], [f32; 2]) {
+        let (params, work) = (self.params, &piece.work);
+        let (lane_step, half_step) = if FP8 { (4, 2) } else { (2, 8) };
+        let first = self.warp() % PARTS * 16 * Q as u32 + warp::opaque_lane() % 4 * lane_step;
+        let starts = rows.map(|row| {
+            let place = params.q.coordinates(work.batch, work.query_start, row.query);
+            params.q.at(row.head, place) + u64::from(2 * first)
+        });
+        let queries: [[u32; 4]; Q] = array::from_fn(|step| {
+            array::from_fn(|reg| {
+                let column = 16 * step as u32 + reg as u32 / 2 * half_step;
+                let exists = rows[reg % 2].exists & (first + column < params.dim);
+                // SAFETY: the kernel's contract, and the row and the column are checked.
+                unsafe { memory::load::<32>(starts[reg % 2] + u64::from(2 * column), exists) }
+            })
+        });
+        if !FP8 || params.is_bf16 == 0 {
+            return (queries, [1.0; 2]);
+        }
+
+        let greater = |a, b| pick_pair::<true>(true, a, b);
+        let largest = [0, 1].map(|row| {
+            let magnitude = |at: usize| queries[at / 2][at % 2 * 2 + row] & 0x7fff_7fff;
+            let pair = (0..2 * Q).fold(0, |most, at| greater(most, magnitude(at)));
+            (pair >> 16).max(pair & 0xffff)
+        });
+        let [largest] = reduce::<0b11, 2>([largest], |_, a, b| a.max(b));
+        let exponents = largest.map(|bits| (bits >> 7).max(F16_EXPONENT + 1) - F16_EXPONENT);
+        let [down, up] = [exponents, exponents.map(|own| 254 - own)]
+            .map(|pair| pair.map(|exponent| f32::from_bits(exponent << 23)));
+        let convert = |pair: u32, up: f32| {
+            pack::<false>(unpack(true, pair) * up, unpack(true, pair >> 16) * up)
+        };
+        (queries.map(|regs| array::from_fn(|reg| convert(regs[reg], up[reg % 2]))), down)
+    }
+}
