@@ -157,8 +157,8 @@ def features() -> None:
         )
         fp8 = [each.to(torch.float8_e4m3fn) for each in (k, v)]
 
-        def ours(*cache: Any, q: Any = q, **options: Any) -> Call:
-            return lambda: kvferry.attention(q, *cache, causal=True, **options)
+        def ours(k: Any, v: Any, q: Any = q, **options: Any) -> Call:
+            return lambda: kvferry.attention(q, k, v, causal=True, **options)
 
         calls = [ours(k, v), ours(k, v, softcap=50), ours(k, v, sinks=sinks), ours(*fp8)]
         plain, *others = microseconds([*calls, ours(k, v, bias=normal(HEADS, 1, 4096))], 2)

@@ -43,6 +43,9 @@ pub struct Arguments {
     /// The step between a filter's taps.
     #[arg(long, default_value = "1", value_parser = numbers::<2>)]
     dilation: [usize; 2],
+    /// Groups of channels and filters. As many as the channels make a depthwise convolution.
+    #[arg(long, default_value = "1")]
+    groups: NonZeroUsize,
     /// The operands' type. v1 has no bf16, and is then left out.
     #[arg(long, default_value = "f16")]
     dtype: Dtype,
@@ -73,13 +76,18 @@ fn numbers<const N: usize>(text: &str) -> Result<[usize; N], String> {
 
 impl Arguments {
     fn job(&self, input: [usize; 4]) -> ConvJob {
-        let weights =
-            [self.filters.unwrap_or(input[3]), self.filter_size[0], self.filter_size[1], input[3]];
+        let weights = [
+            self.filters.unwrap_or(input[3]),
+            self.filter_size[0],
+            self.filter_size[1],
+            input[3] / self.groups,
+        ];
         let mut job = ConvJob::new(
             ConvShape::new(input, weights)
                 .stride(self.stride)
                 .padding(self.padding)
-                .dilation(self.dilation),
+                .dilation(self.dilation)
+                .groups(self.groups.get()),
         );
         job.element = self.dtype.into();
         job.output_element = if self.half_output { job.element } else { Element::F32 };

@@ -81,6 +81,7 @@ pub const MODULES: &[Module] = &[
     attention::decode::MODULE,
     conv::PORTABLE_MODULE,
     conv::HOPPER_MODULE,
+    conv::direct::MODULE,
 ];
 
 /// Built but never shipped: it shows whether the compiler duplicates barriers.

@@ -25,6 +25,7 @@ pub fn conv2d<'py>(
     out: Option<Bound<'py, PyAny>>,
     portable: bool,
     explain: bool,
+    groups: Object,
     stream: Option<Object<'_, 'py>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let (mut call, x) = Call::new("x", x, portable, stream)?;
@@ -36,7 +37,8 @@ pub fn conv2d<'py>(
     let shape = ConvShape::new(channels_last(&x)?, channels_last(&w)?)
         .stride(pair("stride", stride, 1)?)
         .padding(pair("padding", padding, 0)?)
-        .dilation(pair("dilation", dilation, 1)?);
+        .dilation(pair("dilation", dilation, 1)?)
+        .groups(natural("groups", groups)?);
     let [images, height, width, filters] = shape.output().map_err(raise)?;
 
     let extents = [images, filters, height, width];

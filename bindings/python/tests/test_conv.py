@@ -22,6 +22,9 @@ def reference(torch, *tensors, **arguments):
     [
         ((2, 64, 20, 17), (96, 64, 3, 3), {"padding": 1}),
         ((1, 3, 40, 40), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((2, 96, 15, 15), (96, 1, 7, 7), {"padding": 3, "groups": 96}),
+        ((2, 128, 14, 14), (128, 4, 3, 3), {"stride": 2, "padding": 1, "groups": 32}),
+        ((1, 128, 9, 9), (256, 64, 3, 3), {"groups": 2}),
         ((3, 256, 9, 9), (40, 256, 1, 1), {}),
         ((1, 24, 15, 22), (7, 24, 2, 4), {"stride": (3, 1), "padding": (0, 2), "dilation": (1, 3)}),
     ],
@@ -52,6 +55,22 @@ def test_a_graph_of_layers_writes_into_a_slice(torch, portable):
         assert whole.equal(expected)
 
 
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("seen", [1, 3, 4, 8, 16, 64, 72])
+def test_a_nan_stays_in_its_group(torch, seen, portable):
+    x, w = integers(torch, 1, 8 * seen, 6, 6), integers(torch, 8 * seen, seen, 3, 3)
+    expected = reference(torch, x, w, groups=8).half()
+    x[:, 3 * seen : 4 * seen] = expected[:, 3 * seen : 4 * seen] = torch.nan
+    y = kvferry.conv2d(x, w, groups=8, portable=portable)
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_compiled_groups(torch):
+    x, w = integers(torch, 1, 16, 6, 6), integers(torch, 16, 1, 3, 3)
+    compiled = torch.compile(kvferry.conv2d, fullgraph=True, backend="aot_eager")
+    assert compiled(x, w, groups=16).equal(reference(torch, x, w, groups=16).half())
+
+
 def test_bad_arguments(torch):
     x, w = integers(torch, 1, 8, 4, 4), integers(torch, 8, 8, 3, 3)
     for arguments, error, complaint in [
@@ -60,6 +79,8 @@ def test_bad_arguments(torch):
         ({"w": integers(torch, 8, 9, 3, 3)}, ValueError, "channels is 9, but must be 8"),
         ({"w": integers(torch, 8, 8, 5, 3)}, ValueError, "must fit the padded input, is 5"),
         ({"x": x.float()}, TypeError, "x holds f32"),
+        ({"groups": 3}, ValueError, "channels is 8, but must be a multiple of the 3 groups"),
+        ({"groups": 2}, ValueError, "weights' channels is 8, but must be 4"),
         ({"stride": 0}, ValueError, "stride in height is 0"),
         ({"padding": (1, -1)}, ValueError, "padding is -1"),
         ({"padding": "same"}, TypeError, "padding is of type str"),

@@ -9,7 +9,8 @@ use crate::{Conv2d, Device, Element, Memory, Plan, Result};
 impl<'a> Conv2d<'a> {
     /// Checks it, and picks a kernel. All its memory must be on `device`.
     pub fn plan(self, device: &Device) -> Result<Plan<'a>> {
-        planner::plan(&self, device.gpu()?.hardware())?.bind(device)
+        let gpu = device.gpu()?;
+        planner::plan(&self, gpu.hardware(), gpu.clusters()?)?.bind(device)
     }
 }
 

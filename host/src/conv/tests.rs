@@ -1,10 +1,13 @@
 //! What the conv kernels are told, on examples that are worked out from the shapes.
 
+use std::collections::HashMap;
+
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
-use kvferry_kernels::conv::{BF16, Cast, F16, F32, HopperParams, Params, Sum};
+use kvferry_kernels::conv::direct::Patch;
+use kvferry_kernels::conv::{BF16, Cast, F16, F32, HopperParams, Params, Sum, Tiling};
 
-use super::planner::{cast, plan};
+use super::planner::{self, cast};
 use crate::exec::compute::Computation;
 use crate::fixtures::{AMPERE, HOPPER, address, assert_refused, memory, params, vast};
 use crate::types::launch::{Hardware, MapShape};
@@ -19,6 +22,11 @@ const TILE: ConvKernel = tile(1);
 
 const fn tile(splits: u32) -> ConvKernel {
     ConvKernel::Tiles { pixels: 64, filters: 64, splits }
+}
+
+fn plan<'a>(conv: &Conv2d<'a>, hardware: Hardware) -> crate::Result<Computation<'a>> {
+    let clusters = [1, 2, 3, 4, 5, 6, 7, 8].map(|size| 6 * (16 / size) + 2 * (18 / size));
+    planner::plan(conv, hardware, clusters)
 }
 
 fn conv(shape: ConvShape) -> Conv2d<'static> {
@@ -71,10 +79,11 @@ fn hopper_gets_tensor_maps_and_whole_steps_in_each_tap() {
     for (splits, blocks) in [(1, 20), (3, 60)] {
         let computation = plan(&conv(SHAPE).kernel(tile(splits)), HOPPER).unwrap();
         let [launch] = &computation.program.launches[..] else { panic!("clusters add up") };
-        let told = params::<HopperParams>(launch).common;
-        assert_eq!([told.per_tap.get(), told.steps, told.splits.get()], [2, 30, splits]);
+        let HopperParams { common: told, taps, .. } = params(launch);
+        assert_eq!([taps.get(), told.steps, told.splits.get()], [15, 30, splits]);
         assert_eq!([launch.grid.blocks, launch.cluster_blocks], [blocks, splits]);
-        let [input, weights] = computation.maps[..] else { panic!("two maps") };
+        let [input, weights, ref output @ ..] = computation.maps[..] else { panic!("two maps") };
+        assert_eq!(output.len(), usize::from(splits == 1));
         assert_eq!((input.extents, input.strides), ([72, 45, 14, 3], [144, 6480, 90_720]));
         assert_eq!((weights.extents, weights.strides), ([72, 15, 200, 1], [144, 2160, 432_000]));
         assert!(matches!(
@@ -113,7 +122,7 @@ fn vectors_are_used_only_where_everything_is_aligned() {
 
 #[test]
 fn hopper_says_why_it_takes_the_portable_kernel() {
-    let wide = ConvShape::new([1, 400, 400, 8], [8, 2, 2, 8]);
+    let wide = ConvShape::new([1, 400, 400, 32], [8, 2, 2, 32]);
     let vast_image =
         |channels| ConvShape::new([1, 1 << 15, 1 << 14, channels], [8, 1, 1, channels]);
     for (conv, reason) in [
@@ -125,6 +134,11 @@ fn hopper_says_why_it_takes_the_portable_kernel() {
         (conv(wide.dilation([1, 129])), "up to 128"),
         (conv(vast_image(1016)), "wgmma"),
         (conv(vast_image(1024)), "tensor maps need"),
+        (conv(ConvShape::new([1, 9, 9, 128], [8, 1, 1, 64]).groups(2)), "wgmma"),
+        (
+            conv(ConvShape::new([1, 9, 9, 144], [8, 1, 1, 72]).groups(2)),
+            "groups of a multiple of 64",
+        ),
         (conv(wide).kernel(ConvKernel::V2), "asked for"),
         (Conv2d::new(wide, Element::F32, vast(0), vast(1), vast(2)), "f32 input"),
     ] {
@@ -147,12 +161,111 @@ fn tiles_grow_with_the_work_and_only_long_sums_on_an_idle_gpu_are_split() {
         let area = |shape| tuned(shape, hardware)[..2].iter().product::<u32>();
         let splits = |shape| tuned(shape, hardware)[2];
         let (long_sum, short_sum, large) =
-            (square(1, 512, 7), square(1, 8, 32), square(32, 256, 56));
+            (square(1, 512, 7), square(1, 32, 32), square(32, 256, 56));
         assert!(splits(long_sum) > 1 && [short_sum, large].map(splits) == [1, 1], "{hardware:?}");
         assert!(area(long_sum).max(area(short_sum)) < area(large), "{hardware:?}");
         for (images, channels) in [1, 8, 32].into_iter().flat_map(|n| [64, 256].map(|c| (n, c))) {
             let [_, filters, _] = tuned(square(images, channels, 56), hardware);
             assert!(filters as usize <= channels, "a tile of {filters} for {channels} filters");
+        }
+    }
+}
+
+#[test]
+fn clusters_are_as_large_as_the_device_has_room_for() {
+    let splits = |clusters| {
+        let computation = planner::plan(&conv(square(1, 512, 7)), HOPPER, clusters).unwrap();
+        computation.program.launches[0].cluster_blocks
+    };
+    assert!(splits([132, 66, 44, 32, 24, 20, 16, 16]) > 4);
+    assert!(splits([132, 66, 44, 32, 1, 1, 1, 1]) <= 4);
+}
+
+#[test]
+fn a_halo_is_never_overwritten_while_it_is_read() {
+    for (taps, has_halo) in
+        [([3, 3], true), ([1, 3], true), ([1, 2], false), ([1, 1], false), ([17, 1], false)]
+    {
+        let shape = ConvShape::new([2, 40, 40, 128], [64, taps[0], taps[1], 128]);
+        let launch = &plan(&conv(shape).kernel(TILE), HOPPER).unwrap().program.launches[0];
+        let told: HopperParams = params(launch);
+        assert_eq!(told.has_halo != 0, has_halo, "{taps:?}");
+        assert!(!has_halo || told.stages <= (told.buffers - 1) * told.taps.get() + 1);
+        assert!(
+            told.stages >= Tiling::PRODUCER_WARPS
+                && launch.grid.shared_bytes <= HOPPER.shared_bytes
+        );
+    }
+}
+
+#[test]
+fn each_kind_of_layer_gets_its_kernel() {
+    let grouped = |channels, filters, groups| {
+        ConvShape::new([2, 28, 28, channels], [filters, 3, 3, channels / groups]).groups(groups)
+    };
+    for (shape, kernel) in [
+        (grouped(96, 96, 96), "depthwise"),
+        (grouped(96, 192, 96), "patches"),
+        (grouped(20, 20, 20), "patches"),
+        (grouped(128, 128, 32), "patches"),
+        (grouped(3, 64, 1), "patches"),
+        (grouped(128, 128, 2), "wgmma"),
+        (ConvShape::new([1, 224, 224, 3], [768, 32, 32, 3]).stride([32, 32]), "mma.sync on tiles"),
+    ] {
+        let summary = plan(&conv(shape), HOPPER).unwrap().summary;
+        assert!(summary.contains(kernel), "{summary}");
+    }
+}
+
+/// Follows the kernel's loads, and compares what each filter meets with the definition.
+#[test]
+fn a_patch_brings_each_filter_the_terms_of_its_window() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    for _ in 0..40 {
+        let [groups, seen, each, side] = [1..6, 1..10, 1..20, 7..40].map(|range| rng.usize(range));
+        let [taps, stride, padding, dilation] =
+            [1..4, 1..3, 0..3, 1..3].map(|range| rng.usize(range));
+        let shape =
+            ConvShape::new([2, side, side, groups * seen], [groups * each, taps, taps, seen]);
+        let shape =
+            shape.stride([stride; 2]).padding([padding; 2]).dilation([dilation; 2]).groups(groups);
+        let launch = &plan(&conv(shape), HOPPER).unwrap().program.launches[0];
+        let told: Patch = params(launch);
+        let (corner, first_filter) = told.locate(rng.u32(..launch.grid.blocks));
+        let (first_group, quads) = (first_filter / each as u32, told.common.per_tap.get());
+        let loaded = (0..told.patch_pixels * told.pixel_quads.get())
+            .map(|index| told.input_quad(corner, first_group, index));
+        let patch: HashMap<_, _> = loaded.map(|quad| (quad.offset, quad)).collect();
+        assert!(
+            patch.keys().all(|&offset| offset < told.zeros())
+                && told.zeros() < launch.grid.shared_bytes
+        );
+
+        let (filter, output) =
+            ((first_filter + Patch::FILTERS).min((groups * each) as u32) - 1, told.common.output);
+        let group = filter / each as u32;
+        for row in (0..told.tile_width.get() * told.tile_height)
+            .filter(|&row| told.pixel(corner, row) < output.pixels)
+        {
+            let [x, y, image] = output.locate(told.pixel(corner, row)).map(|at| at as usize);
+            let window =
+                told.patch() + told.window(row) + (group - first_group) * quads * Patch::QUAD_BYTES;
+            for quad in 0..told.taps * quads {
+                let (tap, channel) = ((quad / quads) as usize, 4 * (quad % quads) as usize);
+                let [x, y] = [(x, tap % taps), (y, tap / taps)]
+                    .map(|(at, tap)| (at * stride + tap * dilation).wrapping_sub(padding));
+                let found = patch[&(window + told.term(quad))];
+                let count = if x < side && y < side { (seen - channel).min(4) } else { 0 };
+                assert_eq!(found.count as usize, count, "{shape:?}");
+                if count != 0 {
+                    let pixel = (image * side + y) * side + x;
+                    assert_eq!(
+                        found.element as usize,
+                        (pixel * groups + group as usize) * seen + channel,
+                        "{shape:?}"
+                    );
+                }
+            }
         }
     }
 }

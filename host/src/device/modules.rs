@@ -2,12 +2,12 @@
 
 use kvferry_kernels::attention::decode;
 use kvferry_kernels::manifest::{AFTER_HOPPER, Builds, Entry, MODULES};
-use kvferry_kernels::movement;
+use kvferry_kernels::{WARP_LANES, conv, movement};
 use parking_lot::{Mutex, RwLock};
 
 use crate::Result;
 use crate::driver::{Context, Function};
-use crate::types::launch::Hardware;
+use crate::types::launch::{Clusters, Grid, Hardware};
 
 const ENTRY: &str = ".visible .entry ";
 
@@ -26,6 +26,8 @@ fn ptx(module: &str, is_tuned: bool) -> &'static str {
         ("decode", true) => include_str!("../../ptx/decode.sm_90.ptx"),
         ("conv", _) => include_str!("../../ptx/conv.sm_80.ptx"),
         ("conv_hopper", _) => include_str!("../../ptx/conv_hopper.sm_90a.ptx"),
+        ("conv_direct", false) => include_str!("../../ptx/conv_direct.sm_80.ptx"),
+        ("conv_direct", true) => include_str!("../../ptx/conv_direct.sm_90.ptx"),
         _ => unreachable!("{module} is not embedded"),
     }
 }
@@ -37,6 +39,19 @@ fn entry_alone(ptx: &str, name: &str) -> String {
     let entry =
         parts.find(|part| part.strip_prefix(name).is_some_and(|rest| rest.starts_with('(')));
     [header, ENTRY, entry.expect("the build checks the entries")].concat()
+}
+
+/// Asks about a small kernel, which compiles quickly, given all of an SM's shared memory.
+pub fn count_clusters(context: Context, hardware: Hardware) -> Result<Clusters> {
+    let (name, Hardware { shared_bytes, .. }) = (conv::CAST.name, hardware);
+    let function =
+        Function::load(context, &entry_alone(ptx("conv", false), name), name, shared_bytes)?;
+    let mut clusters = Clusters::default();
+    for (blocks, count) in (1..).zip(&mut clusters) {
+        *count = function
+            .resident_clusters(context, Grid { blocks, threads: WARP_LANES, shared_bytes })?;
+    }
+    Ok(clusters)
 }
 
 /// The entries that have been loaded, each alone.

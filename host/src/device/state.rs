@@ -1,15 +1,17 @@
 //! What the process keeps for each GPU that it has opened.
 
+use std::sync::OnceLock;
+
 use parking_lot::Mutex;
 
 use kvferry_kernels::manifest::Entry;
 
 use super::link::DmaQueue;
-use super::modules::Modules;
+use super::modules::{Modules, count_clusters};
 use super::staging_buffers::StagingCache;
 use super::table_pool::TablePool;
 use crate::driver::{Context, Function, then_wait};
-use crate::types::launch::Hardware;
+use crate::types::launch::{Clusters, Hardware};
 use crate::{DeviceInfo, Event, Result, Stream};
 
 /// Lives until the process ends, because a caller's captured graph may too.
@@ -24,6 +26,7 @@ pub struct Shared {
     pub side_stream: Mutex<(Stream, Event)>,
     idle_streams: Mutex<Vec<Stream>>,
     modules: Modules,
+    clusters: OnceLock<Clusters>,
 }
 
 /// A GPU, and the build of the kernels to use on it.
@@ -51,6 +54,7 @@ impl Gpu {
                     side_stream: Mutex::new((Stream::new(context)?, Event::new(context)?)),
                     idle_streams: Mutex::default(),
                     modules: Default::default(),
+                    clusters: OnceLock::new(),
                 })))
             }
         };
@@ -81,6 +85,16 @@ impl Gpu {
 
     pub fn function(self, entry: Entry) -> Result<Function> {
         self.shared.modules.function(self.context(), entry, self.hardware())
+    }
+
+    /// Zeros unless Hopper's kernels are in use. The driver is asked once.
+    pub fn clusters(self) -> Result<Clusters> {
+        match (self.hardware().has_wgmma, self.shared.clusters.get()) {
+            (false, _) => Ok(Clusters::default()),
+            (true, Some(&known)) => Ok(known),
+            (true, None) => count_clusters(self.context(), self.hardware())
+                .map(|found| *self.shared.clusters.get_or_init(|| found)),
+        }
     }
 
     /// Older drivers cannot capture a programmatic dependent launch in a graph.

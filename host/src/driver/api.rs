@@ -102,6 +102,7 @@ driver_api! {
         cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
 
         cuFuncSetAttribute(function: Handle, attribute: u32, value: i32);
+        cuOccupancyMaxActiveClusters(count: *mut i32, function: Handle, config: *const c_void);
         cuLaunchKernel(
             function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
             block_z: u32, shared_bytes: u32, stream: Handle, params: *const *const u8,

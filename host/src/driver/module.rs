@@ -54,6 +54,25 @@ impl Function {
             function
         })
     }
+
+    /// How many clusters like this one can run at once.
+    pub fn resident_clusters(self, context: Context, cluster: Grid) -> Result<u32> {
+        let attribute = Attribute(CLUSTER_DIMENSION, [cluster.blocks, 1, 1], [0; 13]);
+        let config = Config {
+            blocks: [cluster.blocks, 1, 1],
+            threads: [cluster.threads, 1, 1],
+            shared_bytes: cluster.shared_bytes,
+            stream: 0,
+            attributes: &raw const attribute,
+            attribute_count: 1,
+        };
+        let mut count = 0;
+        // SAFETY: the structs have the driver's layout, and the function is alive.
+        context.beside_capture(|| unsafe {
+            api::cuOccupancyMaxActiveClusters(&mut count, self.0, (&raw const config).cast())
+        })?;
+        Ok(count as u32)
+    }
 }
 
 impl Stream {

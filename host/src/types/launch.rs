@@ -22,6 +22,10 @@ pub struct Hardware {
     pub takes_host_pointers: bool,
 }
 
+/// How many clusters of 1 to 8 blocks run at once, with an SM for each block. A cluster lies within
+/// one GPC, and their sizes differ even between GPUs of one model.
+pub type Clusters = [u32; 8];
+
 impl Hardware {
     /// Why the batch call cannot move these kinds of memory, if it cannot.
     pub fn batch_obstacle(self, kinds: MemoryKinds) -> Option<&'static str> {

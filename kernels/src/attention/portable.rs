@@ -25,7 +25,6 @@ struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usi
 {
     params: &'a Params,
     reader: GpuReader,
-    warp: u32,
 }
 
 /// # Safety
@@ -44,11 +43,7 @@ pub unsafe fn run<
     // SAFETY: the same contract.
     unsafe {
         let reader = GpuReader::new(own_tables);
-        let block = Block::<BF16, ROWS, S, O, DIM> {
-            params,
-            reader,
-            warp: warp::uniform(warp::index_in_block()),
-        };
+        let block = Block::<BF16, ROWS, S, O, DIM> { params, reader };
         if thread::block_idx_x() < params.work_tiles(reader) {
             block.run(&params.work_tile(thread::block_idx_x(), ROWS, reader));
         }
@@ -177,10 +172,16 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         }
     }
 
+    /// Worked out each time, since there is no register to keep it in.
+    #[inline(always)]
+    fn warp() -> u32 {
+        optimisation_barrier(thread::thread_idx_x()) / crate::WARP_LANES
+    }
+
     /// The first row, within the work tile, of one of this warp's M tiles.
     #[inline(always)]
     fn m_tile_row(&self, m_tile: usize) -> u32 {
-        self.warp * (ROWS / 4) + m_tile as u32 * WARP_ROWS
+        Self::warp() * (ROWS / 4) + m_tile as u32 * WARP_ROWS
     }
 
     /// The first tile from `tile` that a dense mask does not hide.
@@ -274,7 +275,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             if params.is_paged() {
                 // Each lane looks up one of the rows that its warp copies, and passes it round.
                 let (together, lane) = (WARP_LANES / (Self::TILING.dim / 8), warp::opaque_lane());
-                let row = (lane / together * 4 + self.warp) * together + lane % together;
+                let row = (lane / together * 4 + Self::warp()) * together + lane % together;
                 let place = params.page_of(work, key + row % Self::KEYS, 1, *reader);
                 let found = if place.0 < params.pages.count { view.at(head, place) } else { 0 };
                 self.copy(tile, Self::KEYS, |first, further| {

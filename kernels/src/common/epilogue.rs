@@ -17,22 +17,32 @@ pub fn share_of_atom() -> (u32, u32) {
     (lane / 8, lane % 8)
 }
 
-/// `reg` packs the pair of accumulators from this register of the atom.
+/// Writes an atom with the tensor maps' swizzle. `reg` packs the pair of accumulators from this
+/// register of the atom.
 ///
 /// # Safety
 /// The whole warp calls it, with staging memory of its own.
 #[inline(always)]
+pub unsafe fn stage_atom(staging: u32, reg: impl Fn(usize) -> u32) {
+    let lane = warp::opaque_lane();
+    for register in (0..ATOM_ACCUMULATORS / 2).map(|pair| 2 * pair) {
+        let (row, column) = accumulator_place(lane, register as u32);
+        let offset = swizzled(WARP_ROWS, row, register as u32 / 4) + column % 8 * 2;
+        // SAFETY: the same contract.
+        unsafe { shared::store_u32(staging + offset, reg(register)) }
+    }
+}
+
+/// Stages an atom, and gives this lane its share.
+///
+/// # Safety
+/// As for [`stage_atom`].
+#[inline(always)]
 pub unsafe fn atom_by_rows(staging: u32, reg: impl Fn(usize) -> u32) -> [[u32; 4]; 4] {
-    let ((first_row, chunk), lane) = (share_of_atom(), warp::opaque_lane());
+    let (first_row, chunk) = share_of_atom();
     // SAFETY: the same contract.
     unsafe {
-        for register in (0..ATOM_ACCUMULATORS / 2).map(|pair| 2 * pair) {
-            let (row, column) = accumulator_place(lane, register as u32);
-            shared::store_u32(
-                staging + swizzled(WARP_ROWS, row, register as u32 / 4) + column % 8 * 2,
-                reg(register),
-            );
-        }
+        stage_atom(staging, reg);
         warp::sync();
         let rows = array::from_fn(|pass| {
             shared::load_chunk(

@@ -52,8 +52,13 @@ pub const fn right_operand_place(lane: u32) -> (u32, u32) {
 pub struct Descriptor(pub u32);
 
 impl Descriptor {
-    /// The upper u32: eight rows take 1,024 bytes, and the swizzle is that of 128 bytes.
-    pub const LAYOUT: u32 = (8 * ROW_BYTES / CHUNK_BYTES) | 1 << 30;
+    pub const LAYOUT: u32 = Self::layout(8 * ROW_BYTES);
+
+    /// The upper u32, for the swizzle of 128 bytes and this distance between groups of eight rows.
+    #[inline(always)]
+    pub const fn layout(pitch: u32) -> u32 {
+        (pitch / CHUNK_BYTES) | 1 << 30
+    }
 
     /// `address` is the first byte of a tile of `rows` rows, or of a later group of eight rows.
     #[inline(always)]

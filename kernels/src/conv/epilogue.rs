@@ -42,7 +42,7 @@ pub fn join([low, high]: [[u32; 4]; 2]) -> [f32; 8] {
 }
 
 impl Output {
-    /// Stores a warp's accumulators, which cover `FILTERS` filters and M tiles of 16 pixels.
+    /// Stores a warp's accumulators, which cover `filters` filters and M tiles of 16 rows.
     ///
     /// # Safety
     /// The whole warp calls it with staging memory of its own, and the output is at `address`.
@@ -51,7 +51,8 @@ impl Output {
         &self,
         acc: &[f32; N],
         address: u64,
-        [first_pixel, first_filter, filters]: [u32; 3],
+        pixel_of: impl Fn(u32) -> u32,
+        [first_filter, filters]: [u32; 2],
         staging: u32,
     ) {
         // Real loops, so that there is one copy of the long code that finishes.
@@ -71,7 +72,7 @@ impl Output {
                     let values = join(chunks.map(|chunk| shared::load_chunk(staging + chunk)));
                     self.finish(
                         address,
-                        first_pixel + m_tile * WARP_ROWS + row,
+                        pixel_of(m_tile * WARP_ROWS + row),
                         optimisation_barrier(first_filter + across + column),
                         values,
                     );
@@ -81,30 +82,32 @@ impl Output {
         }
     }
 
-    /// [`epilogue`](Self::epilogue) for one M tile and an aligned output of 16 bits, several times faster.
+    /// [`epilogue`](Self::epilogue) for one M tile and an output of 16 bits with a tensor `map`, several
+    /// times faster. The stores go on after it returns.
     ///
     /// # Safety
-    /// As for `epilogue`.
-    #[cfg(feature = "hopper")]
+    /// As for `epilogue`. `staging` has two buffers if there are several atoms, and the warp calls
+    /// [`wait_until_stores_have_read`](crate::cuda::bulk::wait_until_stores_have_read) before it ends.
+    #[cfg(feature = "conv_hopper")]
     #[inline(always)]
     pub unsafe fn epilogue_16_bit<const ELEMENT: u32, const ACTIVATES: bool, const N: usize>(
         &self,
         acc: &[f32; N],
-        address: u64,
-        [first_pixel, first_filter]: [u32; 2],
+        map: u64,
+        [first_filter, x, y, image]: [u32; 4],
         staging: u32,
     ) {
-        use crate::common::epilogue::{ATOM_ACCUMULATORS, ROW_STEP, atom_by_rows, share_of_atom};
-        use crate::common::tile::ATOM_COLUMNS;
+        use crate::common::epilogue::{ATOM_ACCUMULATORS, stage_atom};
+        use crate::common::tile::{ATOM_COLUMNS, STAGING_BYTES};
+        use crate::cuda::{bulk, tma};
 
-        let (row, chunk) = share_of_atom();
-        let pixel = |pass: usize| first_pixel + row + ROW_STEP * pass as u32;
         let _: [(); 4] = array::from_fn(|atom| {
             if atom >= N / ATOM_ACCUMULATORS {
                 return;
             }
             let filter = optimisation_barrier(first_filter) + atom as u32 * ATOM_COLUMNS;
-            // SAFETY: the same contract, and only vectors that exist are stored.
+            let staging = staging + atom as u32 % 2 * STAGING_BYTES;
+            // SAFETY: the same contract, and the map leaves out what does not exist.
             unsafe {
                 // Each lane fetches two of the atom's biases, and passes them round.
                 let lane = warp::opaque_lane();
@@ -124,17 +127,20 @@ impl Output {
                         sum
                     }
                 };
-                let rows =
-                    atom_by_rows(staging, |at| pack_as(ELEMENT == BF16, value(at), value(at + 1)));
-                for (pass, &regs) in rows.iter().enumerate() {
-                    let vector =
-                        address + self.offset(pixel(pass)) + 2 * u64::from(filter + 8 * chunk);
-                    memory::store_vector(
-                        vector,
-                        regs,
-                        (pixel(pass) < self.pixels) & (filter + 8 * chunk < self.filters),
-                    );
+                match N / ATOM_ACCUMULATORS {
+                    1 => bulk::wait_until_stores_have_read(),
+                    _ => bulk::wait_until_earlier_stores_have_read(),
                 }
+                warp::sync();
+                stage_atom(staging, |at| pack_as(ELEMENT == BF16, value(at), value(at + 1)));
+                tma::fence();
+                warp::sync();
+                tma::store_box(
+                    map,
+                    [filter, x, y, image],
+                    staging,
+                    (lane == 0) & (filter < self.filters),
+                );
             }
         });
     }
@@ -149,7 +155,7 @@ impl Output {
     /// # Safety
     /// The bias, if there is one, has a value for each filter.
     #[inline(always)]
-    unsafe fn bias_of<const N: usize>(&self, filter_of: impl Fn(usize) -> u32) -> [f32; N] {
+    pub unsafe fn bias_of<const N: usize>(&self, filter_of: impl Fn(usize) -> u32) -> [f32; N] {
         let (at, exists) = (
             |index, bytes| self.bias + u64::from(filter_of(index)) * bytes,
             |index| (filter_of(index) < self.filters) & (self.bias != 0),
@@ -169,25 +175,35 @@ impl Output {
 
     /// Unlike `max`, this keeps a NaN.
     #[inline(always)]
-    fn activated(&self, value: f32) -> f32 {
+    pub fn activated(&self, value: f32) -> f32 {
         if (self.has_relu != 0) & (value < 0.0) { 0.0 } else { value }
     }
 
     /// Adds the bias, applies ReLU and stores what lies inside the output.
     ///
     /// # Safety
-    /// The output is at `address`, and `filter` is a multiple of 8.
+    /// The output is at `address`. If it is aligned, `filter` is a multiple of 8.
     #[inline(always)]
     pub unsafe fn finish(&self, address: u64, pixel: u32, filter: u32, mut values: [f32; 8]) {
-        let exists =
-            |index: usize| (pixel < self.pixels) & (filter + (index as u32) < self.filters);
-        // SAFETY: only elements that exist are touched, and vectors only if they are aligned.
+        // SAFETY: the same contract.
         unsafe {
             if self.activates() {
                 let bias: [f32; 8] = self.bias_of(|index| filter + index as u32);
                 values = array::from_fn(|index| self.activated(values[index] + bias[index]));
             }
-            let row = address + self.offset(pixel);
+            self.store(address + self.offset(pixel), pixel < self.pixels, filter, values);
+        }
+    }
+
+    /// Stores those of eight filters that exist, if the pixel does.
+    ///
+    /// # Safety
+    /// As for [`finish`](Self::finish), with the pixel at `row`.
+    #[inline(always)]
+    pub unsafe fn store(&self, row: u64, has_pixel: bool, filter: u32, values: [f32; 8]) {
+        let exists = |index: usize| has_pixel & (filter + (index as u32) < self.filters);
+        // SAFETY: only elements that exist are touched, and vectors only if they are aligned.
+        unsafe {
             if self.element == F32 {
                 let (first, regs) = (row + 4 * u64::from(filter), values.map(f32::to_bits));
                 if self.is_aligned != 0 {

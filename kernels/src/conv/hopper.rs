@@ -1,30 +1,28 @@
-//! Implicit GEMM with `wgmma` and im2col TMA: a persistent, warp-specialised kernel. The last warp
-//! is the producer, and each warpgroup before it is a consumer with 64 pixels.
+//! Implicit GEMM with `wgmma` and TMA: a persistent, warp-specialised kernel. The last
+//! warpgroup is the producer, and each one before it is a consumer with 64 pixels. One thread cannot
+//! issue loads as fast as a small tile uses them, so the producer's warps take steps in turn.
 //!
-//! Under split-K a cluster has one tile, and reduces its blocks' accumulators through distributed
-//! shared memory, in the order of their ranks.
+//! Under split-K a cluster has one tile.
 //!
 //! The contract of every unsafe function: the launch is that of a checked plan for this tiling.
 
-use core::array;
 use core::ops::Range;
 
 use cuda_std::thread;
 
-use super::epilogue::{SUBTILE_ACCUMULATORS, SUBTILE_FILTERS, share_of_subtile, stage};
-use super::{BF16, HopperParams, Params, Tiling};
-use crate::common::tile::{
-    Descriptor, ROW_BYTES, STAGING_BYTES, TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS,
-};
+use super::reduction::Reduction;
+use super::{BF16, Corner, HopperParams, Output, Tiling, Walk};
+use crate::common::tile::{Descriptor, ROW_BYTES, TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::pipeline::Pipeline;
-use crate::cuda::{cluster, named_barrier, pdl, shared, tma, warp, wgmma};
+use crate::cuda::{bulk, cluster, pdl, shared, tma, warp, wgmma};
 
 pub struct Block<'a, const INPUT: u32, const PIXELS: u32, const DEPTH: u32, const ACC: usize> {
-    params: &'a Params,
+    params: &'a HopperParams,
     pipeline: Pipeline,
     steps: Range<u32>,
-    rank: u32,
+    /// The loads of the input for this block's earlier tiles.
+    loads: u32,
     warp: u32,
 }
 
@@ -34,168 +32,169 @@ impl<const INPUT: u32, const PIXELS: u32, const DEPTH: u32, const ACC: usize>
     const FILTERS: u32 = 2 * ACC as u32;
     const TILING: Tiling = Tiling { pixels: PIXELS, filters: Self::FILTERS, depth: DEPTH };
     const CONSUMER_WARPS: u32 = PIXELS / WARP_ROWS;
+    const WARPGROUPS: u32 = PIXELS / WARPGROUP_ROWS;
 
     #[inline(always)]
-    pub unsafe fn run(
-        HopperParams { common: params, .. }: &HopperParams,
-        [maps, own_tables]: [u64; 2],
-    ) {
-        let ((mut tile, rank), thread) =
-            (params.splits.div_rem(thread::block_idx_x()), thread::thread_idx_x());
-        let (pipeline, is_split) = (
-            Pipeline::new(shared::base(), const { Self::TILING.hopper_stages() }),
-            params.splits.get() > 1,
-        );
-        // SAFETY: the module's contract; with a split, every thread meets at each of its barriers.
+    pub unsafe fn run(all: &HopperParams, [maps, own_tables]: [u64; 2]) {
+        let params = &all.common;
+        let (mut tile, rank) = params.splits.div_rem(thread::block_idx_x());
+        let (pipeline, is_split) =
+            (Pipeline::new(shared::base(), all.stages), params.splits.get() > 1);
+        let reduction = Reduction { tiling: Self::TILING, splits: params.splits, rank };
+        // SAFETY: the module's contract; every thread of a cluster meets at each of its barriers.
         unsafe {
-            // 1. Prologue: initialise the pipeline, and wait for the kernel before (PDL).
-            if thread == 0 {
-                (0..2).for_each(|map| tma::prefetch(maps + map * TENSOR_MAP_BYTES));
+            // 1. Prologue: initialise the pipeline. Each side waits for the kernel before (PDL) as late as it can.
+            if thread::thread_idx_x() == 0 {
+                (0..2 + u64::from(all.has_output_map))
+                    .for_each(|map| tma::prefetch(maps + map * TENSOR_MAP_BYTES));
                 pipeline.init(Self::CONSUMER_WARPS);
+                Reduction::inbox().init(1);
                 tma::fence();
+                cluster::publish_barriers();
             }
             let warp = warp::uniform(warp::index_in_block());
+            let (loads, per_load) = (params.steps_of(rank), all.load_taps[0] * all.load_taps[1]);
             let mut block = Block::<INPUT, PIXELS, DEPTH, ACC> {
-                params,
+                params: all,
                 pipeline,
-                steps: params.steps_of(rank),
-                rank,
+                steps: loads.start * per_load..loads.end * per_load,
+                loads: 0,
                 warp,
             };
             thread::sync_threads();
-            pdl::follow_earlier_kernels();
 
-            let address = params.output.memory.address(own_tables);
-            if warp == Self::CONSUMER_WARPS {
+            if warp >= Self::CONSUMER_WARPS {
                 // 2. Producer: load the pixels and filters of each K step.
-                while tile < params.tiles && warp::lane() == 0 {
-                    block.load(maps, tile);
+                let mut step = block.steps.start + warp - Self::CONSUMER_WARPS;
+                block.pipeline.skip(warp - Self::CONSUMER_WARPS);
+                while tile < params.tiles {
+                    step = block.load(maps, tile, step);
+                    block.loads += loads.end - loads.start;
                     tile += thread::grid_dim_x();
                 }
-                warp::sync();
+                if is_split {
+                    // The next launch waits for every warp's leave, and this one may have had no step.
+                    pdl::follow_earlier_kernels();
+                    reduction.stand_by();
+                }
             } else {
+                let address = params.output.memory.address(own_tables);
+                pdl::follow_earlier_kernels();
                 while tile < params.tiles {
                     // 3. Consumers: the main loop over K.
                     let acc = block.multiply();
+                    // 4. Epilogue: split-K's reduction, then bias, ReLU, conversion and stores.
+                    let corner = params.corner(Self::TILING, tile);
+                    let output = Output { filters: corner.end_filter, ..params.output };
                     if is_split {
-                        block.publish(&acc);
+                        reduction.add_up(
+                            &acc,
+                            &output,
+                            address,
+                            |row| all.pixel(corner.pixel + row),
+                            corner.filter,
+                        );
                         break;
                     }
-                    // 4. Epilogue: bias, ReLU, conversion and stores.
-                    let ([pixel, filter], staging) =
-                        (block.corner(tile), block.first_stage() - (warp + 1) * STAGING_BYTES);
-                    let (output, pixel) = (&params.output, pixel + warp * WARP_ROWS);
-                    match (output.is_aligned != 0 && output.element == INPUT, output.activates()) {
-                        (true, false) => output.epilogue_16_bit::<INPUT, false, ACC>(
-                            &acc,
-                            address,
-                            [pixel, filter],
-                            staging,
-                        ),
-                        (true, true) => output.epilogue_16_bit::<INPUT, true, ACC>(
-                            &acc,
-                            address,
-                            [pixel, filter],
-                            staging,
-                        ),
-                        (false, _) => {
-                            output.epilogue(&acc, address, [pixel, filter, Self::FILTERS], staging)
-                        }
-                    }
+                    block.store(&acc, &output, [address, maps + 2 * TENSOR_MAP_BYTES], corner);
+                    block.loads += loads.end - loads.start;
                     tile += thread::grid_dim_x();
                 }
-            }
-            // 5. Split-K: reduce across the cluster, then the epilogue.
-            if is_split {
-                cluster::sync();
-                if warp != Self::CONSUMER_WARPS {
-                    block.add_up(tile, address);
-                }
-                // No block may end while another still reads its shared memory.
-                cluster::sync_relaxed();
+                bulk::wait_until_stores_have_read();
             }
         }
     }
 
-    /// A tile's first pixel and filter.
+    /// Loads this warp's steps of a tile from `step`, and returns its first in the next tile.
     #[inline(always)]
-    fn corner(&self, tile: u32) -> [u32; 2] {
-        let (down, across) = self.params.filter_tiles.div_rem(tile);
-        [down * PIXELS, across * Self::FILTERS]
-    }
-
-    #[inline(always)]
-    fn first_stage(&self) -> u32 {
-        shared::base() + Self::TILING.hopper_first_stage()
-    }
-
-    /// The addresses of the current stage's pixels and filters.
-    #[inline(always)]
-    fn operands(&self) -> (u32, u32) {
-        let pixels = self.first_stage() + self.pipeline.stage * Self::TILING.hopper_stage_bytes();
-        (pixels, pixels + PIXELS * ROW_BYTES)
-    }
-
-    #[inline(always)]
-    unsafe fn load(&mut self, maps: u64, tile: u32) {
-        let (params, [pixel, filter]) = (self.params, self.corner(tile));
-        let [x, y, image] = params.window(pixel);
-        for step in self.steps.clone() {
-            let ((tap, part), (pixels, filters)) = (params.per_tap.div_rem(step), self.operands());
-            // SAFETY: the module's contract.
+    unsafe fn load(&mut self, maps: u64, tile: u32, mut step: u32) -> u32 {
+        let (all, params, corner) =
+            (self.params, &self.params.common, self.params.common.corner(Self::TILING, tile));
+        // Each of the first lanes loads for a warpgroup. Under im2col, the first loads for all.
+        let (lane, has_halo) = (warp::lane(), all.has_halo != 0);
+        let place = if has_halo {
+            all.in_square(corner.pixel + lane * WARPGROUP_ROWS)
+        } else {
+            params.output.locate(corner.pixel)
+        };
+        let ([x, y, image], first_part) =
+            (params.window_at(place), all.taps.div_rem(self.steps.start).0);
+        while step < self.steps.end {
+            let ((part, tap), full) = (all.taps.div_rem(step), self.pipeline.full());
+            // A halo has two buffers. There are so few stages that this one's last readers are done.
+            let buffer =
+                if has_halo { (self.loads + part - first_part) % 2 } else { self.pipeline.stage };
+            let pixels = shared::base() + all.buffer(Self::TILING, buffer, lane);
+            let filters = shared::base() + all.stage(Self::TILING, self.pipeline.stage);
+            let window = [corner.channel + part * DEPTH, x, y, image].map(optimisation_barrier);
+            let (map, place) = (maps + TENSOR_MAP_BYTES, [part * DEPTH, tap, corner.filter, 0]);
+            let (reach, has_input) =
+                (params.reach(tap).map(optimisation_barrier), !has_halo | (tap == 0));
+            let bytes = Self::FILTERS * ROW_BYTES
+                + u32::from(has_input) * Self::WARPGROUPS * all.load_bytes;
+            // SAFETY: the module's contract. With a stage for each warp, none is two phases ahead.
             unsafe {
                 self.pipeline.wait_until_empty();
-                self.pipeline.fill(Self::TILING.hopper_stage_bytes());
-                tma::load_tap(
-                    pixels,
-                    maps,
-                    [part * DEPTH, x, y, image],
-                    params.reach(tap),
-                    self.pipeline.full(),
-                );
-                tma::load_box(
-                    filters,
-                    maps + TENSOR_MAP_BYTES,
-                    [part * DEPTH, tap, filter, 0],
-                    self.pipeline.full(),
-                );
+                pdl::follow_earlier_kernels();
+                if has_halo & has_input & (lane < Self::WARPGROUPS) {
+                    tma::load_box(pixels, maps, window, full);
+                }
+                if lane == 0 {
+                    self.pipeline.fill(bytes);
+                    if !has_halo {
+                        tma::load_tap(pixels, maps, window, reach, full);
+                    }
+                    tma::load_box(filters, map, place, full);
+                }
+                warp::sync();
             }
-            self.pipeline.advance();
+            self.pipeline.skip(Tiling::PRODUCER_WARPS);
+            step += Tiling::PRODUCER_WARPS;
         }
+        step - (self.steps.end - self.steps.start)
     }
 
-    /// Each step's products run while the one before is awaited and its stage released.
+    /// Each step's products run while the one before is awaited and its stage released. A small
+    /// tile's products are so short that every instruction of this loop counts.
     #[inline(always)]
     unsafe fn multiply(&mut self) -> [f32; ACC] {
-        let (mut acc, mut previous) = ([0.0; ACC], self.pipeline);
+        let (all, mut acc, pitch) = (self.params, [0.0; ACC], self.params.operand_pitch());
+        let first_buffer =
+            Descriptor::new(shared::base() + all.buffer(Self::TILING, 0, self.warp / 4), PIXELS);
+        let first_stage =
+            Descriptor::new(shared::base() + all.stage(Self::TILING, 0), Self::FILTERS);
+        let mut left = Walk::new(
+            all,
+            first_buffer,
+            Self::WARPGROUPS,
+            if all.has_halo != 0 { self.loads % 2 } else { self.pipeline.stage },
+        );
+        let (mut previous, mut releasers, mut steps) =
+            (self.pipeline, 0, self.steps.end - self.steps.start);
         // SAFETY: the module's contract, and the block has at least one step.
         unsafe {
-            let mut step = self.steps.start;
             // If this loop might not run at all, ptxas would serialise the products.
             loop {
-                let (pixels, filters) = self.operands();
-                let left =
-                    Descriptor::new(pixels + self.warp / 4 * WARPGROUP_ROWS * ROW_BYTES, PIXELS);
-                let right = Descriptor::new(filters, Self::FILTERS);
+                let right = first_stage.offset(self.pipeline.stage * Self::FILTERS * ROW_BYTES);
                 self.pipeline.wait_until_full();
                 wgmma::begin(&mut acc);
                 for part in 0..DEPTH / 16 {
-                    let (left, right) =
-                        (left.columns(PIXELS, part), right.columns(Self::FILTERS, part));
+                    let (left, right) = (
+                        (left.operand.columns(PIXELS, part), pitch),
+                        right.columns(Self::FILTERS, part),
+                    );
                     match INPUT {
-                        BF16 => wgmma::multiply::<true, ACC>(&mut acc, left, right, true),
-                        _ => wgmma::multiply::<false, ACC>(&mut acc, left, right, true),
+                        BF16 => wgmma::multiply_pitched::<true, ACC>(&mut acc, left, right, true),
+                        _ => wgmma::multiply_pitched::<false, ACC>(&mut acc, left, right, true),
                     }
                 }
                 wgmma::commit();
+                left.advance();
                 wgmma::wait::<1>();
-                if step != self.steps.start {
-                    previous.release();
-                }
-                previous = self.pipeline;
+                previous.release_by(releasers);
+                (previous, releasers, steps) = (self.pipeline, 1, steps - 1);
                 self.pipeline.advance();
-                step += 1;
-                if step == self.steps.end {
+                if steps == 0 {
                     break;
                 }
             }
@@ -206,60 +205,34 @@ impl<const INPUT: u32, const PIXELS: u32, const DEPTH: u32, const ACC: usize>
         acc
     }
 
-    /// Where one of this warp's sub-tiles of partial sums lies, in every block of the cluster.
     #[inline(always)]
-    fn partial(&self, subtile: u32) -> u32 {
-        self.first_stage() + (subtile * Self::CONSUMER_WARPS + self.warp) * STAGING_BYTES
-    }
-
-    #[inline(always)]
-    unsafe fn publish(&self, acc: &[f32; ACC]) {
-        // SAFETY: the module's contract; after the barrier, no product reads the stages.
+    unsafe fn store(
+        &self,
+        acc: &[f32; ACC],
+        output: &Output,
+        [address, map]: [u64; 2],
+        corner: Corner,
+    ) {
+        let staging = shared::base()
+            + Tiling::BARRIER_BYTES
+            + self.warp * Self::TILING.hopper_staging_bytes();
+        let (all, first_row) = (self.params, corner.pixel + self.warp * WARP_ROWS);
+        let [x, y, image] =
+            if all.has_halo != 0 { all.in_square(first_row) } else { [first_row, 0, 0] };
+        let (place, pixel_of) = ([corner.filter, x, y, image], |row| all.pixel(first_row + row));
+        // SAFETY: the module's contract.
         unsafe {
-            match Self::CONSUMER_WARPS {
-                4 => named_barrier::sync::<128>(1),
-                _ => named_barrier::sync::<256>(1),
-            }
-            let _: [(); 8] = array::from_fn(|subtile| {
-                if subtile < ACC / SUBTILE_ACCUMULATORS {
-                    stage(acc, subtile, self.partial(subtile as u32))
+            match (all.has_output_map != 0, output.activates()) {
+                (true, false) => {
+                    output.epilogue_16_bit::<INPUT, false, ACC>(acc, map, place, staging)
                 }
-            });
-        }
-    }
-
-    /// The blocks take half sub-tiles in turn.
-    #[inline(always)]
-    unsafe fn add_up(&self, tile: u32, address: u64) {
-        let (splits, [pixel, filter]) = (self.params.splits, self.corner(tile));
-        let mut half = splits.div_rem(self.rank + self.warp).1;
-        while half < 2 * Self::FILTERS / SUBTILE_FILTERS {
-            let ((row, column, chunks), subtile) = (share_of_subtile(half % 2), half / 2);
-            // SAFETY: the module's contract, and every block has published its accumulators.
-            unsafe {
-                let (mut acc, mut first) = ([0.0; 8], 0);
-                while first < splits.get() {
-                    let load = |rank: u32, chunk| {
-                        cluster::load_from_block(
-                            rank,
-                            self.partial(subtile) + chunk,
-                            rank < splits.get(),
-                        )
-                    };
-                    let parts =
-                        [0, 1, 2, 3].map(|next| chunks.map(|chunk| load(first + next, chunk)));
-                    acc = array::from_fn(|at| {
-                        parts.iter().fold(acc[at], |sum, part| sum + part[at / 4][at % 4])
-                    });
-                    first += 4;
+                (true, true) => {
+                    output.epilogue_16_bit::<INPUT, true, ACC>(acc, map, place, staging)
                 }
-                let (pixel, filter) = (
-                    pixel + self.warp * WARP_ROWS + row,
-                    optimisation_barrier(filter + subtile * SUBTILE_FILTERS + column),
-                );
-                self.params.output.finish(address, pixel, filter, acc);
+                (false, _) => {
+                    output.epilogue(acc, address, pixel_of, [corner.filter, Self::FILTERS], staging)
+                }
             }
-            half += splits.get();
         }
     }
 }

@@ -1,18 +1,27 @@
 //! NHWC convolution as an implicit GEMM: M is the output pixels, N the filters, and K the filter
 //! taps and channels. The im2col matrix is never written out. Small problems use split-K.
+//! Filters that see only a few channels go to the [`direct`] kernels.
 
-#[cfg(all(target_arch = "nvptx64", any(feature = "conv", feature = "conv_hopper")))]
+pub mod direct;
+#[cfg(all(
+    target_arch = "nvptx64",
+    any(feature = "conv", feature = "conv_hopper", feature = "conv_direct")
+))]
 mod epilogue;
 #[cfg(all(target_arch = "nvptx64", feature = "conv"))]
 mod helpers;
 #[cfg(all(target_arch = "nvptx64", feature = "conv_hopper"))]
 mod hopper;
+mod hopper_params;
 mod params;
 #[cfg(all(target_arch = "nvptx64", feature = "conv"))]
 mod portable;
+#[cfg(all(target_arch = "nvptx64", feature = "conv_hopper"))]
+mod reduction;
 mod tiling;
 
-pub use params::{BF16, Cast, F16, F32, HopperParams, Output, Params, Sum};
+pub use hopper_params::{HopperParams, Walk};
+pub use params::{BF16, Cast, Corner, F16, F32, Output, Params, Sum};
 pub use tiling::{MAX_SPLITS, Tiling};
 
 use crate::manifest::{Builds, Entry, Module};
@@ -63,6 +72,8 @@ variants! {
     HOPPER, "conv_hopper", hopper, HopperParams, hopper_threads, hopper_shared_bytes;
     kvferry_conv_sm90_128x256_f16: F16, 128 x 256 x 64, 128;
     kvferry_conv_sm90_128x256_bf16: BF16, 128 x 256 x 64, 128;
+    kvferry_conv_sm90_192x128_f16: F16, 192 x 128 x 64, 64;
+    kvferry_conv_sm90_192x128_bf16: BF16, 192 x 128 x 64, 64;
     kvferry_conv_sm90_128x128_f16: F16, 128 x 128 x 64, 64;
     kvferry_conv_sm90_128x128_bf16: BF16, 128 x 128 x 64, 64;
     kvferry_conv_sm90_64x128_f16: F16, 64 x 128 x 64, 64;

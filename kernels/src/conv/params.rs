@@ -4,9 +4,9 @@ use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Tiling;
 use crate::common::divisor::Divisor;
 use crate::common::table::Table;
-use crate::common::tile::TensorMap;
 
 pub const F16: u32 = 0;
 pub const BF16: u32 = 1;
@@ -41,10 +41,16 @@ pub struct Params {
     pub stride: [u32; 2],
     pub padding: [u32; 2],
     pub dilation: [u32; 2],
-    /// Channels or, on Hopper, steps in one tap.
+    /// Of the input.
+    pub channels: u32,
+    pub group_channels: u32,
+    pub group_filters: Divisor,
+    /// A group's channels, or their quads.
     pub per_tap: Divisor,
     pub filter_width: Divisor,
+    /// The tiles across all filters, and across those of a group.
     pub filter_tiles: Divisor,
+    pub group_tiles: Divisor,
     /// Split-K: the blocks that share each tile's steps.
     pub splits: Divisor,
     pub tiles: u32,
@@ -55,12 +61,14 @@ pub struct Params {
     pub is_vectorised: u32,
 }
 
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct HopperParams {
-    /// The input for loads by tap, and the weights as [channel, tap, filter, 1].
-    pub maps: [TensorMap; 2],
-    pub common: Params,
+/// Where a tile starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corner {
+    pub pixel: u32,
+    pub filter: u32,
+    /// Of its group: the first channel, and the end of the filters.
+    pub channel: u32,
+    pub end_filter: u32,
 }
 
 /// Partial sums, f32 [split, pixel, group of eight filters], in the plan's own tables.
@@ -93,18 +101,47 @@ impl Output {
         [x, y, image]
     }
 
+    /// The number of the pixel there, or else of one that does not exist.
+    #[inline(always)]
+    pub fn pixel_at(&self, [x, y, image]: [u32; 3]) -> u32 {
+        let (width, height) = (self.size[0].get(), self.size[1].get());
+        if (x < width) & (y < height) { (image * height + y) * width + x } else { self.pixels }
+    }
+
     #[inline(always)]
     pub fn offset(&self, pixel: u32) -> u64 {
-        let ([x, y, image], strides) = (self.locate(pixel), self.strides);
+        self.offset_at(self.locate(pixel))
+    }
+
+    #[inline(always)]
+    pub fn offset_at(&self, [x, y, image]: [u32; 3]) -> u64 {
+        let strides = self.strides;
         u64::from(x) * strides[0] + u64::from(y) * strides[1] + u64::from(image) * strides[2]
     }
 }
 
 impl Params {
+    #[inline(always)]
+    pub fn corner(&self, tiling: Tiling, tile: u32) -> Corner {
+        let (down, across) = self.filter_tiles.div_rem(tile);
+        let (group, in_group) = self.group_tiles.div_rem(across);
+        let first_filter = group * self.group_filters.get();
+        Corner {
+            pixel: down * tiling.pixels,
+            filter: first_filter + in_group * tiling.filters,
+            channel: group * self.group_channels,
+            end_filter: first_filter + self.group_filters.get(),
+        }
+    }
+
     /// Where an output pixel's window starts: x and y, which wrap below 0, and the image.
     #[inline(always)]
     pub fn window(&self, pixel: u32) -> [u32; 3] {
-        let [x, y, image] = self.output.locate(pixel);
+        self.window_at(self.output.locate(pixel))
+    }
+
+    #[inline(always)]
+    pub fn window_at(&self, [x, y, image]: [u32; 3]) -> [u32; 3] {
         let start = |at: u32, axis: usize| {
             at.wrapping_mul(self.stride[axis]).wrapping_sub(self.padding[axis])
         };
@@ -138,6 +175,20 @@ mod tests {
             assert!((0..splits).flat_map(|split| params.steps_of(split)).eq(0..steps));
             assert!((0..splits).all(|split| params.steps_of(split).len() as u32 >= steps / splits));
         }
+    }
+
+    #[test]
+    fn no_tile_spans_two_groups() {
+        let [group_filters, group_tiles, filter_tiles] = [100, 2, 6].map(Divisor::new);
+        let params = Params {
+            group_channels: 7,
+            group_filters,
+            group_tiles,
+            filter_tiles,
+            ..Params::zeroed()
+        };
+        let corner = params.corner(Tiling { pixels: 128, filters: 64, depth: 32 }, 9);
+        assert_eq!(corner, Corner { pixel: 128, filter: 164, channel: 7, end_filter: 200 });
     }
 
     #[test]

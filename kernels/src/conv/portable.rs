@@ -7,7 +7,7 @@ use core::array;
 
 use cuda_std::thread;
 
-use super::{BF16, F32, Params, Tiling};
+use super::{BF16, Corner, F32, Output, Params, Tiling};
 use crate::common::tile::{
     CHUNK_BYTES, STAGING_BYTES, WARPGROUP_THREADS, left_operand_place, right_operand_place,
 };
@@ -23,14 +23,14 @@ pub struct Block<'a, const INPUT: u32, const SIDE: u32, const DEPTH: u32, const 
     params: &'a Params,
     /// Of this thread's pixels. One that does not exist has a window outside the image.
     windows: [[u32; 3]; MAX_PASSES],
-    first_filter: u32,
+    corner: Corner,
 }
 
 impl<const INPUT: u32, const SIDE: u32, const DEPTH: u32, const ACC: usize>
     Block<'_, INPUT, SIDE, DEPTH, ACC>
 {
-    const ROW_BYTES: u32 =
-        Tiling { pixels: SIDE, filters: SIDE, depth: DEPTH }.portable_row_bytes();
+    const TILING: Tiling = Tiling { pixels: SIDE, filters: SIDE, depth: DEPTH };
+    const ROW_BYTES: u32 = Self::TILING.portable_row_bytes();
     const OPERAND_BYTES: u32 = SIDE * Self::ROW_BYTES;
     const PASS_ROWS: u32 = WARPGROUP_THREADS / (DEPTH / 8);
     const PASSES: usize = (SIDE / Self::PASS_ROWS) as usize;
@@ -40,15 +40,14 @@ impl<const INPUT: u32, const SIDE: u32, const DEPTH: u32, const ACC: usize>
     pub unsafe fn run(params: &Params, [_, own_tables]: [u64; 2]) {
         // 1. Prologue: find the tile, and the windows of the pixels that this thread loads.
         let (tile, split) = params.splits.div_rem(thread::block_idx_x());
-        let (down, across) = params.filter_tiles.div_rem(tile);
+        let corner = params.corner(Self::TILING, tile);
         let windows = array::from_fn(|pass| {
-            let pixel = down * SIDE + Self::row(pass);
+            let pixel = corner.pixel + Self::row(pass);
             if pixel < params.output.pixels { params.window(pixel) } else { [1 << 31, 0, 0] }
         });
-        let block =
-            Block::<INPUT, SIDE, DEPTH, ACC> { params, windows, first_filter: across * SIDE };
+        let block = Block::<INPUT, SIDE, DEPTH, ACC> { params, windows, corner };
         let (steps, warp) = (params.steps_of(split), warp::index_in_block());
-        let corner = [warp / 2, warp % 2].map(|half| half * SIDE / 2);
+        let quarter = [warp / 2, warp % 2].map(|half| half * SIDE / 2);
         let (mut acc, mut stage) = ([0.0; ACC], 0);
         // SAFETY: the module's contract; the barrier parts each stage's writers from its readers.
         unsafe {
@@ -65,16 +64,23 @@ impl<const INPUT: u32, const SIDE: u32, const DEPTH: u32, const ACC: usize>
                     Self::multiply(
                         &mut acc,
                         shared::base() + stage * 2 * Self::OPERAND_BYTES,
-                        corner,
+                        quarter,
                     );
                 }
             }
             // 3. Epilogue. Under split-K it writes partial sums, which a second kernel reduces.
             thread::sync_threads();
-            let output = &params.output;
+            let output = Output { filters: corner.end_filter, ..params.output };
             let address = output.memory.address(own_tables) + u64::from(split) * output.strides[3];
-            let place = [down * SIDE + corner[0], across * SIDE + corner[1], SIDE / 2];
-            output.epilogue(&acc, address, place, shared::base() + warp * STAGING_BYTES);
+            let (pixel_of, filters) =
+                (|row| corner.pixel + quarter[0] + row, [corner.filter + quarter[1], SIDE / 2]);
+            output.epilogue(
+                &acc,
+                address,
+                pixel_of,
+                filters,
+                shared::base() + warp * STAGING_BYTES,
+            );
         }
     }
 
@@ -86,21 +92,22 @@ impl<const INPUT: u32, const SIDE: u32, const DEPTH: u32, const ACC: usize>
     /// The address of a term of one of this thread's pixels, unless it is padding.
     #[inline(always)]
     fn input_at(&self, pass: usize, term: u32) -> (u64, bool) {
-        let (Params { input, size: [width, height], per_tap, depth, .. }, [x, y, image]) =
+        let (Params { input, size: [width, height], channels, per_tap, depth, .. }, [x, y, image]) =
             (*self.params, self.windows[pass]);
         let (tap, channel) = per_tap.div_rem(term);
         let reach = self.params.reach(tap);
         let (x, y) = (x.wrapping_add(reach[0]), y.wrapping_add(reach[1]));
         let pixel = image.wrapping_mul(height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
-        let element = u64::from(pixel) * u64::from(per_tap.get()) + u64::from(channel);
+        let element =
+            u64::from(pixel) * u64::from(channels) + u64::from(self.corner.channel + channel);
         (input + element * Self::INPUT_BYTES, (x < width) & (y < height) & (term < depth))
     }
 
     #[inline(always)]
     fn weight_at(&self, pass: usize, term: u32) -> (u64, bool) {
-        let (params, filter) = (self.params, self.first_filter + Self::row(pass));
+        let (params, filter) = (self.params, self.corner.filter + Self::row(pass));
         let element = u64::from(filter) * u64::from(params.depth) + u64::from(term);
-        (params.weights + 2 * element, (filter < params.output.filters) & (term < params.depth))
+        (params.weights + 2 * element, (filter < self.corner.end_filter) & (term < params.depth))
     }
 
     /// Fills a stage, eight terms of a row at a time.

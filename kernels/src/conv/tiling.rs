@@ -1,7 +1,7 @@
 //! Tile sizes, and the threads and shared memory that follow from them.
 
 use crate::WARP_LANES;
-use crate::common::tile::{CHUNK_BYTES, STAGING_BYTES, WARP_ROWS, WARPGROUP_THREADS};
+use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES, STAGING_BYTES, WARP_ROWS, WARPGROUP_THREADS};
 
 /// The blocks in a cluster that every Hopper GPU allows.
 pub const MAX_SPLITS: u32 = 8;
@@ -17,6 +17,9 @@ pub struct Tiling {
 
 impl Tiling {
     pub const PORTABLE_STAGES: u32 = 3;
+    /// A pipeline needs at least as many stages.
+    pub const PRODUCER_WARPS: u32 = 4;
+    pub const BARRIER_BYTES: u32 = 1024;
 
     pub const fn portable_threads(self) -> u32 {
         WARPGROUP_THREADS
@@ -31,33 +34,34 @@ impl Tiling {
         Self::PORTABLE_STAGES * (self.pixels + self.filters) * self.portable_row_bytes()
     }
 
-    /// A warp for each 16 pixels, and one that loads.
+    /// A warp for each 16 pixels, and those that load.
     pub const fn hopper_threads(self) -> u32 {
-        (self.pixels / WARP_ROWS + 1) * WARP_LANES
+        (self.pixels / WARP_ROWS + Self::PRODUCER_WARPS) * WARP_LANES
     }
 
-    pub const fn hopper_stage_bytes(self) -> u32 {
-        (self.pixels + self.filters) * self.depth * 2
+    /// Each warp's. With two buffers, it fills one while TMA stores the other.
+    pub const fn hopper_staging_bytes(self) -> u32 {
+        if self.filters > ATOM_COLUMNS { 2 * STAGING_BYTES } else { STAGING_BYTES }
     }
 
-    /// Where the stages start: after the barriers and each warp's staging memory.
-    pub const fn hopper_first_stage(self) -> u32 {
-        1024 + self.pixels / WARP_ROWS * STAGING_BYTES
-    }
-
-    /// The smallest tile leaves half of the SM, where PDL can start the next launch.
-    pub const fn hopper_stages(self) -> u32 {
-        let room =
-            if self.pixels + self.filters == 128 { MAX_SHARED_BYTES / 2 } else { MAX_SHARED_BYTES };
-        let stages = (room - self.hopper_first_stage()) / self.hopper_stage_bytes();
-        assert!(
-            stages * self.hopper_stage_bytes() >= self.pixels * self.filters * 4,
-            "partial sums go there"
-        );
-        stages
+    /// Where the operands start: after the barriers and each warp's staging memory.
+    pub const fn hopper_first_buffer(self) -> u32 {
+        Self::BARRIER_BYTES + self.pixels / WARP_ROWS * self.hopper_staging_bytes()
     }
 
     pub const fn hopper_shared_bytes(self) -> u32 {
-        self.hopper_first_stage() + self.hopper_stages() * self.hopper_stage_bytes()
+        MAX_SHARED_BYTES
+    }
+
+    /// Split-K reduces this many filters at a time.
+    pub const fn round_filters(self) -> u32 {
+        if self.filters < 128 { self.filters } else { 128 }
+    }
+
+    /// Split-K reuses all but the barriers, for a round's own partial sums and those that arrive.
+    pub const fn reduction_bytes(self) -> u32 {
+        Self::BARRIER_BYTES
+            + 2 * self.pixels * self.round_filters() * 4
+            + MAX_SPLITS * STAGING_BYTES / 2
     }
 }

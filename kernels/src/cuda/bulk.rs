@@ -81,14 +81,9 @@ pub fn wait_until_stores_have_read() {
     unsafe { asm!("cp.async.bulk.wait_group.read 0;", options(nostack)) }
 }
 
-/// Starts to bring a range of global memory into L2.
-///
-/// # Safety
-/// The range is valid, and it and `bytes` are multiples of 16.
+/// The same for all but its last store.
 #[inline(always)]
-pub unsafe fn prefetch(global: u64, bytes: u32) {
-    // SAFETY: the caller vouches for the range.
-    unsafe {
-        asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) global, in(reg32) bytes, options(nostack))
-    }
+pub fn wait_until_earlier_stores_have_read() {
+    // SAFETY: only waits.
+    unsafe { asm!("cp.async.bulk.wait_group.read 1;", options(nostack)) }
 }

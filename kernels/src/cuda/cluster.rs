@@ -2,43 +2,60 @@
 
 use core::arch::asm;
 
-/// Waits for every thread of the cluster, and sees what they wrote.
+/// Tells the cluster that this thread has got here, but nothing of its writes.
+///
+/// # Safety
+/// Every thread of the cluster calls it, and then [`wait`].
+#[inline(always)]
+pub unsafe fn arrive() {
+    // SAFETY: the same contract.
+    unsafe { asm!("barrier.cluster.arrive.relaxed;", options(nostack)) }
+}
+
+/// # Safety
+/// It follows [`arrive`].
+#[inline(always)]
+pub unsafe fn wait() {
+    // SAFETY: the same contract.
+    unsafe { asm!("barrier.cluster.wait;", options(nostack)) }
+}
+
+/// [`arrive`], and then [`wait`].
 ///
 /// # Safety
 /// Every thread of the cluster calls it.
 #[inline(always)]
 pub unsafe fn sync() {
     // SAFETY: the same contract.
-    unsafe { asm!("barrier.cluster.arrive;", "barrier.cluster.wait;", options(nostack)) }
+    unsafe {
+        arrive();
+        wait();
+    }
 }
 
-/// Waits for every thread of the cluster, but not for their writes.
-///
-/// # Safety
-/// Every thread of the cluster calls it.
+/// Lets the next [`sync`] show the cluster the barriers that this thread has initialised.
 #[inline(always)]
-pub unsafe fn sync_relaxed() {
-    // SAFETY: the same contract.
-    unsafe { asm!("barrier.cluster.arrive.relaxed;", "barrier.cluster.wait;", options(nostack)) }
+pub fn publish_barriers() {
+    // SAFETY: only orders.
+    unsafe { asm!("fence.mbarrier_init.release.cluster;", options(nostack)) }
 }
 
-/// Loads a chunk from the shared memory of block `rank` of the cluster, or zeros unless `active`.
+/// Starts a copy to the shared memory of block `rank`, which completes on that block's `barrier`.
 ///
 /// # Safety
-/// If `active`, that block is running, and the address is aligned and inside its shared memory.
+/// Both ranges are valid, and they and `bytes` are multiples of 16. Until the barrier completes,
+/// both blocks run and leave the ranges alone.
 #[inline(always)]
-pub unsafe fn load_from_block(rank: u32, address: u32, active: bool) -> [f32; 4] {
-    let (a, b, c, d);
+pub unsafe fn copy_to_block(rank: u32, [src, dst]: [u32; 2], bytes: u32, barrier: u32) {
     // SAFETY: the same contract.
     unsafe {
         asm!(
-            "{{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, {6}, 0;",
-            "@p mapa.shared::cluster.u32 remote, {4}, {5};",
-            "@p ld.shared::cluster.v4.f32 {{{0}, {1}, {2}, {3}}}, [remote]; }}",
-            inout(reg32) 0f32 => a, inout(reg32) 0f32 => b, inout(reg32) 0f32 => c, inout(reg32) 0f32 => d,
-            in(reg32) address, in(reg32) rank, in(reg32) active as u32,
+            "{{ .reg .b32 dst, barrier;",
+            "mapa.shared::cluster.u32 dst, {2}, {0};",
+            "mapa.shared::cluster.u32 barrier, {4}, {0};",
+            "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [dst], [{1}], {3}, [barrier]; }}",
+            in(reg32) rank, in(reg32) src, in(reg32) dst, in(reg32) bytes, in(reg32) barrier,
             options(nostack),
         );
     }
-    [a, b, c, d]
 }

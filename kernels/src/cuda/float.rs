@@ -76,6 +76,18 @@ pub fn unpack(is_bf16: bool, reg: u32) -> f32 {
     }
 }
 
+/// Both values in `reg`, the low half first.
+#[inline(always)]
+pub fn unpack_pair<const BF16: bool>(reg: u32) -> [f32; 2] {
+    match BF16 {
+        true => [reg << 16, reg & 0xffff_0000].map(f32::from_bits),
+        false => [
+            pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.f32.f16 {0}, a; }}", reg),
+            pure!("{{ .reg .b16 a, b; mov.b32 {{a, b}}, {1}; cvt.f32.f16 {0}, b; }}", reg),
+        ],
+    }
+}
+
 /// Two 16-bit floats with each infinity made a NaN.
 #[inline(always)]
 pub fn finite_pair<const BF16: bool>(pair: u32) -> u32 {

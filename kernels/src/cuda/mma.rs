@@ -45,23 +45,38 @@ pub unsafe fn multiply_add<const BF16: bool, const N: usize>(
     right: [u32; 4],
 ) {
     for half in 0..2 {
-        let at = 8 * step + 4 * half;
-        macro_rules! mma {
-            ($types:literal) => {
-                asm!(
-                    concat!(
-                        "mma.sync.aligned.m16n8k16.row.col.f32.", $types, ".f32 ",
-                        "{{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};"
-                    ),
-                    inout(reg32) acc[at], inout(reg32) acc[at + 1],
-                    inout(reg32) acc[at + 2], inout(reg32) acc[at + 3],
-                    in(reg32) left[0], in(reg32) left[1], in(reg32) left[2], in(reg32) left[3],
-                    in(reg32) right[2 * half], in(reg32) right[2 * half + 1],
-                    options(nostack, nomem),
-                )
-            };
-        }
-        // SAFETY: arithmetic on registers, and the caller vouches for the warp.
-        unsafe { if BF16 { mma!("bf16.bf16") } else { mma!("f16.f16") } }
+        let right = [right[2 * half], right[2 * half + 1]];
+        // SAFETY: the same contract.
+        unsafe { multiply_add_narrow::<BF16, N>(acc, 8 * step + 4 * half, left, right) }
     }
+}
+
+/// The same for a right operand of 8 columns, and the four accumulators from `at`.
+///
+/// # Safety
+/// The whole warp calls it.
+#[inline(always)]
+pub unsafe fn multiply_add_narrow<const BF16: bool, const N: usize>(
+    acc: &mut [f32; N],
+    at: usize,
+    left: [u32; 4],
+    right: [u32; 2],
+) {
+    macro_rules! mma {
+        ($types:literal) => {
+            asm!(
+                concat!(
+                    "mma.sync.aligned.m16n8k16.row.col.f32.", $types, ".f32 ",
+                    "{{{0}, {1}, {2}, {3}}}, {{{4}, {5}, {6}, {7}}}, {{{8}, {9}}}, {{{0}, {1}, {2}, {3}}};"
+                ),
+                inout(reg32) acc[at], inout(reg32) acc[at + 1],
+                inout(reg32) acc[at + 2], inout(reg32) acc[at + 3],
+                in(reg32) left[0], in(reg32) left[1], in(reg32) left[2], in(reg32) left[3],
+                in(reg32) right[0], in(reg32) right[1],
+                options(nostack, nomem),
+            )
+        };
+    }
+    // SAFETY: arithmetic on registers, and the caller vouches for the warp.
+    unsafe { if BF16 { mma!("bf16.bf16") } else { mma!("f16.f16") } }
 }

@@ -56,6 +56,14 @@ impl Pipeline {
         self.parity ^= wraps as u32;
     }
 
+    /// Advances by at most a whole round.
+    #[inline(always)]
+    pub fn skip(&mut self, stages: u32) {
+        let wraps = self.stage + stages >= self.stages;
+        self.stage = self.stage + stages - if wraps { self.stages } else { 0 };
+        self.parity ^= wraps as u32;
+    }
+
     /// A barrier that has not been used counts as having completed the phase before its first.
     #[inline(always)]
     pub unsafe fn wait_until_empty(self) {

@@ -29,6 +29,16 @@ pub unsafe fn load_u32(address: u32) -> u32 {
 }
 
 #[inline(always)]
+pub unsafe fn load_pair(address: u32) -> [u32; 2] {
+    let (a, b);
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!("ld.shared.v2.u32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b, in(reg32) address, options(nostack));
+    }
+    [a, b]
+}
+
+#[inline(always)]
 pub unsafe fn load_chunk(address: u32) -> [u32; 4] {
     let (a, b, c, d);
     // SAFETY: the module's contract.
@@ -78,6 +88,20 @@ pub unsafe fn copy_chunk(address: u32, global: u64, active: bool) {
         asm!(
             "{{ .reg .pred ignores; setp.eq.u32 ignores, {2}, 0;",
             "cp.async.cg.shared.global.L2::128B [{0}], [{1}], 16, ignores; }}",
+            in(reg32) address, in(reg64) global, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+}
+
+/// [`copy_chunk`] for 8 bytes.
+#[inline(always)]
+pub unsafe fn copy_half_chunk(address: u32, global: u64, active: bool) {
+    // SAFETY: the module's contract, and a source that is ignored is not read.
+    unsafe {
+        asm!(
+            "{{ .reg .pred ignores; setp.eq.u32 ignores, {2}, 0;",
+            "cp.async.ca.shared.global [{0}], [{1}], 8, ignores; }}",
             in(reg32) address, in(reg64) global, in(reg32) active as u32,
             options(nostack),
         );

@@ -1,4 +1,4 @@
-//! Loads through tensor maps.
+//! Loads and stores through tensor maps.
 //!
 //! The contract of every unsafe function: `map` is the address of a tensor map of that kind,
 //! `shared` is 1,024-byte aligned with room for its box, and `barrier` expects the box's bytes.
@@ -24,6 +24,23 @@ pub unsafe fn load_box(shared: u32, map: u64, [a, b, c, d]: [u32; 4], barrier: u
             "[{}], [{}, {{{}, {}, {}, {}}}], [{}];",
             in(reg32) shared, in(reg64) map, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
             in(reg32) barrier,
+            options(nostack),
+        );
+    }
+}
+
+/// Starts to store what lies inside the tensor of a box, if `active`. Either way, it counts as one
+/// of this thread's [bulk stores](super::bulk::store).
+#[inline(always)]
+pub unsafe fn store_box(map: u64, [a, b, c, d]: [u32; 4], shared: u32, active: bool) {
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {6}, 0;",
+            "@p cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [{0}, {{{1}, {2}, {3}, {4}}}], [{5}]; }}",
+            "cp.async.bulk.commit_group;",
+            in(reg64) map, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d, in(reg32) shared,
+            in(reg32) active as u32,
             options(nostack),
         );
     }

@@ -8,7 +8,7 @@
 
 use core::arch::asm;
 
-use crate::common::tile::Descriptor;
+use crate::common::tile::{Descriptor, ROW_BYTES};
 
 /// Issues one `wgmma` on the accumulators with these indices.
 macro_rules! issue {
@@ -65,13 +65,26 @@ pub unsafe fn multiply<const BF16: bool, const N: usize>(
     right: Descriptor,
     adds: bool,
 ) {
+    // SAFETY: the module's contract.
+    unsafe { multiply_pitched::<BF16, N>(acc, (left, 8 * ROW_BYTES), right, adds) }
+}
+
+/// The same, with `pitch` bytes from each eight rows of the left operand to the next. The swizzle
+/// follows the addresses, so that operand may start at any row.
+#[inline(always)]
+pub unsafe fn multiply_pitched<const BF16: bool, const N: usize>(
+    acc: &mut [f32; N],
+    (left, pitch): (Descriptor, u32),
+    right: Descriptor,
+    adds: bool,
+) {
     let acc = acc.as_mut_slice();
     // SAFETY: the module's contract.
     unsafe {
         for_shape!(
             acc,
-            ["setp.ne.u32 adds, {adds}, 0;", "mov.b64 a, {{{left}, {layout}}};"]
-            [left = in(reg32) left.0, right = in(reg32) right.0, adds = in(reg32) adds as u32,]
+            ["setp.ne.u32 adds, {adds}, 0;", "mov.b64 a, {{{left}, {left_layout}}};"]
+            [left = in(reg32) left.0, left_layout = in(reg32) Descriptor::layout(pitch), right = in(reg32) right.0, adds = in(reg32) adds as u32,]
         )
     }
 }

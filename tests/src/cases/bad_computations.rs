@@ -122,6 +122,13 @@ pub fn conv(device: &Device) {
             "height, which must fit the padded input, is 3, but must be from 1 to 2",
         ),
         (new(shape.dilation([1, 2])), "width, which must fit the padded input, is 5"),
+        (new(shape.groups(0)), "groups is 0, but must be from 1 to 8"),
+        (new(shape.groups(3)), "channels is 8, but must be a multiple of the 3 groups"),
+        (
+            new(ConvShape::new([1, 4, 4, 8], [6, 3, 3, 2]).groups(4)),
+            "filters is 6, but must be a multiple",
+        ),
+        (new(shape.groups(2)), "weights' channels is 8, but must be 4"),
         (new(shape.stride([1, 0])), "stride in width is 0"),
         (new(shape.dilation([0, 1])), "dilation in height is 0"),
         (new(shape.padding([usize::MAX, 0])), "padding in height"),
@@ -152,7 +159,10 @@ pub fn conv(device: &Device) {
     arenas[1].assert_untouched();
 
     let is_hopper = device.kernel_build() == Some("sm_90a");
-    assert_eq!(new(shape).plan(device).unwrap().to_string().contains("wgmma"), is_hopper);
-    let odd = new(ConvShape::new([1, 4, 4, 3], [8, 3, 3, 3])).plan(device).unwrap();
-    assert_eq!(odd.reason().contains("multiples of 8"), is_hopper);
+    let with_channels = |channels| {
+        new(ConvShape::new([1, 4, 4, channels], [8, 3, 3, channels])).plan(device).unwrap()
+    };
+    assert_eq!(with_channels(64).to_string().contains("wgmma"), is_hopper);
+    assert_eq!(with_channels(33).reason().contains("multiples of 8"), is_hopper);
+    assert!(with_channels(3).reason().contains("few channels"));
 }

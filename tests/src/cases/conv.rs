@@ -1,12 +1,13 @@
 //! Convolutions, on every kernel that can do them.
 
+use fastrand::Rng;
 use kvferry::validate::{ConvData, ConvJob, ConvTrial};
 use kvferry::{Conv2d, ConvKernel, ConvShape, Device, Element, Options};
 
 use crate::support::halves::{read_f32, read_rows, rows_of};
 use crate::support::{assert_refused, seeds};
 
-const TILES: [(u32, u32); 5] = [(64, 64), (64, 128), (128, 64), (128, 128), (128, 256)];
+const TILES: [(u32, u32); 6] = [(64, 64), (64, 128), (128, 64), (128, 128), (192, 128), (128, 256)];
 
 /// The named kernels, and each tile with each of `splits` that the job allows.
 #[track_caller]
@@ -27,33 +28,88 @@ fn verify(device: &Device, job: &ConvJob, data: ConvData, splits: &[u32]) {
     }
 }
 
-pub fn random_shapes(device: &Device) {
-    for (seed, mut rng) in seeds(80) {
-        let channels = rng.choice([1, 3, 9, 8, 24, 64, 64, 72, 128, 200]).unwrap();
-        let [taps, stride, dilation] =
-            [1..6, 1..4, 1..3].map(|range| [(); 2].map(|()| rng.usize(range.clone())));
-        let padding = [(); 2].map(|()| rng.usize(0..5));
-        let [height, width] = [0, 1].map(|axis| {
-            (taps[axis] * dilation[axis]).saturating_sub(2 * padding[axis]).max(1)
-                + rng.usize(0..24)
-        });
-        let filters = rng.choice([1, 5, 8, 33, 64, 136, 264]).unwrap();
+/// `filters` and `channels` are those of a group.
+fn verify_at_random(
+    device: &Device,
+    (seed, mut rng): (u64, Rng),
+    [groups, filters, channels]: [usize; 3],
+) {
+    let [taps, stride, dilation] =
+        [&[1_usize, 2, 3, 3, 3, 4, 5, 7][..], &[1, 1, 2, 2, 3], &[1, 1, 1, 2]]
+            .map(|choices| [(); 2].map(|()| *rng.choice(choices).unwrap()));
+    let padding = [(); 2].map(|()| rng.usize(0..5));
+    let [height, width] = [0, 1].map(|axis| {
+        (taps[axis] * dilation[axis]).saturating_sub(2 * padding[axis]).max(1)
+            + rng.usize(0..24 + 16 * axis)
+    });
+    let shape = ConvShape::new(
+        [rng.usize(1..4), height, width, groups * channels],
+        [groups * filters, taps[0], taps[1], channels],
+    );
+    let mut job =
+        ConvJob::new(shape.stride(stride).padding(padding).dilation(dilation).groups(groups));
+    job.element = if rng.bool() { Element::F16 } else { Element::Bf16 };
+    job.output_element = if rng.bool() { job.element } else { Element::F32 };
+    job.bias = rng.choice([None, Some(job.element), Some(Element::F32)]).unwrap();
+    (job.has_relu, job.gaps, job.seed) =
+        (rng.bool(), [(); 2].map(|()| rng.choice([0, 0, 8, 3]).unwrap()), seed);
+    verify(
+        device,
+        &job,
+        [ConvData::Integers, ConvData::Normal][seed as usize % 2],
+        &[1, rng.u32(2..9)],
+    );
+}
+
+/// Those that Hopper can load as squares with a halo.
+pub fn unit_strides(device: &Device) {
+    for (seed, mut rng) in seeds(24) {
+        let (taps, padding) =
+            ([1..8, 1..6].map(|range| rng.usize(range)), [(); 2].map(|()| rng.usize(0..4)));
+        let [height, width] = taps.map(|taps| taps + rng.usize(0..20));
+        let (channels, filters) =
+            (rng.choice([40, 64, 200]).unwrap(), rng.choice([36, 64, 264]).unwrap());
         let shape = ConvShape::new(
             [rng.usize(1..4), height, width, channels],
             [filters, taps[0], taps[1], channels],
         );
-        let mut job = ConvJob::new(shape.stride(stride).padding(padding).dilation(dilation));
-        job.element = if rng.bool() { Element::F16 } else { Element::Bf16 };
-        job.output_element = if rng.bool() { job.element } else { Element::F32 };
-        job.bias = rng.choice([None, Some(job.element), Some(Element::F32)]).unwrap();
-        (job.has_relu, job.gaps, job.seed) =
-            (rng.bool(), [(); 2].map(|()| rng.choice([0, 0, 8, 3]).unwrap()), seed);
-        verify(
-            device,
-            &job,
-            [ConvData::Integers, ConvData::Normal][seed as usize % 2],
-            &[1, rng.u32(2..9)],
-        );
+        let mut job = ConvJob::new(shape.padding(padding));
+        (job.output_element, job.gaps, job.seed) = (Element::F16, [0, 8 * rng.usize(0..2)], seed);
+        verify(device, &job, ConvData::Integers, &[1, 3]);
+    }
+}
+
+pub fn random_shapes(device: &Device) {
+    for (seed, mut rng) in seeds(80) {
+        let channels = rng.choice([1, 3, 9, 8, 24, 64, 64, 72, 128, 200]).unwrap();
+        let filters = rng.choice([1, 5, 8, 33, 64, 136, 264]).unwrap();
+        verify_at_random(device, (seed, rng), [1, filters, channels]);
+    }
+}
+
+pub fn random_groups(device: &Device) {
+    for (seed, mut rng) in seeds(60) {
+        let channels = rng.choice([1, 2, 3, 4, 4, 8, 12, 16, 32, 64, 64, 72]).unwrap();
+        let filters = rng.choice([channels, channels, 1, 2, 5, 8, 24, 48, 128]).unwrap();
+        let groups = rng.choice([2, 3, 9]).unwrap();
+        verify_at_random(device, (seed, rng), [groups, filters, channels]);
+    }
+}
+
+pub fn random_depthwise(device: &Device) {
+    for (seed, mut rng) in seeds(50) {
+        let groups = rng.choice([8, 24, 32, 72, 136, 20]).unwrap();
+        verify_at_random(device, (seed, rng), [groups, 1, 1]);
+    }
+}
+
+/// Blocks take several tiles each and store them with TMA.
+pub fn many_tiles(device: &Device) {
+    for (groups, filters) in [(1, 264), (2, 384)] {
+        let shape = ConvShape::new([5, 61, 59, 64 * groups], [filters, 3, 3, 64]).padding([1, 1]);
+        let mut job = ConvJob::new(shape.groups(groups));
+        (job.output_element, job.bias) = (Element::F16, (groups == 1).then_some(Element::F16));
+        verify(device, &job, ConvData::Integers, &[1]);
     }
 }
 
@@ -76,9 +132,17 @@ pub fn extreme_shapes(device: &Device) {
 
 /// Small enough to run under racecheck.
 pub fn sampler(device: &Device) {
-    for channels in [72, 3] {
-        let shape = ConvShape::new([1, 9, 9, channels], [72, 3, 3, channels]).padding([1, 1]);
-        verify(device, &ConvJob::new(shape), ConvData::Integers, &[1, 3]);
+    for (groups, channels, output_element) in [
+        (1, 72, Element::F32),
+        (1, 64, Element::F16),
+        (1, 3, Element::F32),
+        (18, 4, Element::F16),
+        (72, 1, Element::F16),
+    ] {
+        let shape = ConvShape::new([1, 9, 9, groups * channels], [72, 3, 3, channels]);
+        let mut job = ConvJob::new(shape.padding([1, 1]).groups(groups));
+        job.output_element = output_element;
+        verify(device, &job, ConvData::Integers, &[1, 3]);
     }
 }
 

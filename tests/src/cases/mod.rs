@@ -91,7 +91,9 @@ pub fn on_hardware() -> Vec<Case> {
             the_harness_can_fail, offsets_past_2_to_the_31;
         decode: sampler, random_jobs, latent_attention, many_short_and_few_long, repeats_bit_for_bit,
             an_invariant_result_does_not_depend_on_the_batch;
-        conv: odd_channels, output_stride, sampler, random_shapes, extreme_shapes, repeats_bit_for_bit,
+        conv: odd_channels, output_stride, sampler, random_shapes, random_groups, random_depthwise, unit_strides,
+            many_tiles, extreme_shapes,
+            repeats_bit_for_bit,
             past_2_to_the_31_elements;
         endurance: work_goes_on_after_memory_has_run_out, soak;
     }

@@ -136,6 +136,7 @@ def conv2d(
     dilation: int | tuple[int, int] = 1,
     out_dtype: object = None,
     *,
+    groups: int = 1,
     relu: bool = False,
     out: Array | None = None,
     portable: bool = False,
@@ -144,14 +145,16 @@ def conv2d(
 ) -> Any:
     """A forward convolution, for float16 or bfloat16 on a GPU, with float32 sums.
 
-    Shapes are PyTorch's, `x` `[N, C, H, W]` and `w` `[filters, C, height, width]`, and memory is
-    channels_last. `stride`, `padding` and `dilation` are numbers or pairs. `relu` follows the bias.
+    Shapes are PyTorch's, `x` `[N, C, H, W]` and `w` `[filters, C / groups, height, width]`, and
+    memory is channels_last. `stride`, `padding` and `dilation` are numbers or pairs. With as many
+    `groups` as channels, it is depthwise. `relu` follows the bias.
 
     It returns `out`, by default a new channels_last tensor of `out_dtype`, which by default is x's.
     A given `out` needs only adjacent channels. It runs on `stream`, by default the current one.
     `portable` forces the sm_80 kernels, and `explain` prints which kernel runs, and why.
     """
-    arguments = (x, w, bias, stride, padding, dilation, out_dtype, relu, out, portable, explain)
+    options = (out_dtype, relu, out, portable, explain, groups)
+    arguments = (x, w, bias, stride, padding, dilation, *options)
     if _is_compiling():
         from . import ops
 

@@ -24,7 +24,7 @@ _ATTENTION = """Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=Fal
     float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"""
 _CONV2D = """Tensor x, Tensor w, Tensor? bias=None, int[2] stride=1, int[2] padding=0,
     int[2] dilation=1, ScalarType? out_dtype=None, bool relu=False, bool portable=False,
-    bool explain=False"""
+    bool explain=False, int groups=1"""
 
 _WRITE = """Tensor(a!)[] caches, str axes, int layer, Tensor k, Tensor? v, Tensor slots,
     float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"""
@@ -97,9 +97,9 @@ def _fake_attention_into(out: Any, return_lse: bool, *arguments: Any) -> Any:
 
 
 def _conv2d(out: Any, *arguments: Any) -> Any:
-    x, w, bias, *pairs, out_dtype, relu, portable, explain = arguments
+    x, w, bias, *pairs, out_dtype, relu, portable, explain, groups = arguments
     geometry = [_pair(pair) for pair in pairs]
-    options = (out_dtype, relu, out, portable, explain)
+    options = (out_dtype, relu, out, portable, explain, groups)
     return run(_native.conv2d, (x, w, bias, *geometry, *options), out, None)
 
 
@@ -108,7 +108,7 @@ def _conv2d_into(out: Any, *arguments: Any) -> None:
 
 
 def _fake_conv2d(x: Any, w: Any, _: Any, *arguments: Any) -> Any:
-    *pairs, out_dtype, _, _, _ = arguments
+    *pairs, out_dtype = arguments[:4]
     height, width = (
         (side + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
         for side, taps, stride, padding, dilation in zip(
@@ -181,10 +181,10 @@ def trace_attention(*arguments: Any) -> Any:
 
 
 def trace_conv2d(*arguments: Any) -> Any:
-    x, w, bias, stride, padding, dilation, out_dtype, relu, out, portable, explain = arguments
+    x, w, bias, stride, padding, dilation, out_dtype, relu, out, *options = arguments
     out_dtype = getattr(torch, out_dtype) if isinstance(out_dtype, str) else out_dtype
     geometry = (_pair(stride), _pair(padding), _pair(dilation))
     if out is None:
-        return torch.ops.kvferry.conv2d(x, w, bias, *geometry, out_dtype, relu, portable, explain)
-    torch.ops.kvferry.conv2d_into(out, x, w, bias, *geometry, out_dtype, relu, portable, explain)
+        return torch.ops.kvferry.conv2d(x, w, bias, *geometry, out_dtype, relu, *options)
+    torch.ops.kvferry.conv2d_into(out, x, w, bias, *geometry, out_dtype, relu, *options)
     return out

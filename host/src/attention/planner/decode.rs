@@ -21,8 +21,6 @@ const BLOCKS_PER_SM: u32 = 2;
 /// The driver keeps this much of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1 << 10;
 const MAX_SIBLINGS: u32 = 8;
-/// What an SM prefetches as it starts. It keeps the memory busy until the first real loads.
-const EARLY_BYTES: u32 = 128 << 10;
 
 pub struct Decode {
     entry: Entry,
@@ -150,12 +148,12 @@ impl Decode {
             block_rows,
             blocks: aligned(shares, work_tiles as u32) * siblings,
             head_tiles,
-            early_keys: EARLY_BYTES / per_sm / stage_bytes * tile_keys,
             most_queries: longest as u32,
             most_positions,
             stages,
             stage_bytes,
             values_offset: if values_in_keys { 0 } else { tiling.key_bytes() },
+            unused: 0,
         };
         let (likely_rows, value_dim) = (rows(mean).min(block_rows), params.value_dim);
         Ok(Self {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::error::check_range;
+use crate::error::{check_equal, check_range};
 use crate::{Element, Error, Memory, Result};
 
 /// Keeps every coordinate, padding included, within 31 bits.
@@ -14,7 +14,7 @@ const MAX_SIDE: usize = 1 << 24;
 pub struct ConvShape {
     /// The input: images, height, width and channels.
     pub input: [usize; 4],
-    /// The weights: filters, height, width and channels.
+    /// The weights: filters, height, width and the channels of one group.
     pub weights: [usize; 4],
     /// The step between windows.
     pub stride: [usize; 2],
@@ -22,12 +22,14 @@ pub struct ConvShape {
     pub padding: [usize; 2],
     /// The step between a filter's taps.
     pub dilation: [usize; 2],
+    /// Channels and filters are each cut into this many groups, and a filter sees only its own.
+    pub groups: usize,
 }
 
 impl ConvShape {
-    /// With a stride and a dilation of 1, and no padding.
+    /// With a stride and a dilation of 1, no padding and one group.
     pub const fn new(input: [usize; 4], weights: [usize; 4]) -> Self {
-        Self { input, weights, stride: [1; 2], padding: [0; 2], dilation: [1; 2] }
+        Self { input, weights, stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
     }
 
     /// Sets the stride.
@@ -48,6 +50,12 @@ impl ConvShape {
         Self { dilation, ..self }
     }
 
+    /// Sets the groups. As many as the input has channels make a depthwise convolution.
+    #[must_use]
+    pub const fn groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
+    }
+
     /// Checks the shape, and gives the output's: images, height, width and filters.
     pub fn output(&self) -> Result<[usize; 4]> {
         let Self { input: [images, .., channels], weights: [filters, .., weight_channels], .. } =
@@ -55,11 +63,20 @@ impl ConvShape {
         check_range("the number of images", images, 0, 1 << 30)?;
         check_range("the number of filters", filters, 0, MAX_SIDE)?;
         check_range("the number of channels", channels, 1, MAX_SIDE)?;
-        crate::error::check_equal(
-            "the number of the weights' channels",
-            weight_channels,
-            channels,
-        )?;
+        let groups = self.groups;
+        check_range("the number of groups", groups, 1, channels)?;
+        for (name, count) in
+            [("the number of channels", channels), ("the number of filters", filters)]
+        {
+            if !count.is_multiple_of(groups) {
+                return Err(Error::invalid(
+                    name,
+                    count,
+                    format_args!("a multiple of the {groups} groups"),
+                ));
+            }
+        }
+        check_equal("the number of the weights' channels", weight_channels, channels / groups)?;
         let [height, width] = [(0, "height"), (1, "width")].map(|(axis, name)| {
             let (side, taps) = (self.input[1 + axis], self.weights[1 + axis]);
             check_range(format_args!("the input's {name}"), side, 1, MAX_SIDE)?;

@@ -63,7 +63,7 @@ impl Problem {
 
     fn oracle(&self, pixel: usize) -> Vec<(f64, f64)> {
         let shape = self.job.shape;
-        let ([_, height, width, channels], [filters, taps_down, taps_across, _]) =
+        let ([_, height, width, channels], [filters, taps_down, taps_across, seen]) =
             (shape.input, shape.weights);
         let ([image, y, x], mut sums) = (
             self.place(pixel),
@@ -82,8 +82,9 @@ impl Problem {
             let inputs =
                 &self.input[((image * height + row) * width + column) * channels..][..channels];
             for (filter, (sum, size)) in sums.iter_mut().enumerate() {
-                let weights = &self.weights[(filter * taps_down * taps_across + tap) * channels..];
-                for term in inputs
+                let weights =
+                    &self.weights[(filter * taps_down * taps_across + tap) * seen..][..seen];
+                for term in inputs[filter / (filters / shape.groups) * seen..]
                     .iter()
                     .zip(weights)
                     .map(|(&input, &weight)| f64::from(input) * f64::from(weight))
@@ -195,6 +196,17 @@ mod tests {
             ..Problem::new(&job, ConvData::Integers).unwrap()
         };
         assert_eq!([0, 1, 4].map(|pixel| ones.oracle(pixel)[0].0), [36.0, 54.0, 81.0]);
+    }
+
+    #[test]
+    fn a_filter_sees_only_its_group() {
+        let job = ConvJob::new(ConvShape::new([1, 1, 1, 4], [4, 1, 1, 2]).groups(2));
+        let known = Problem {
+            input: vec![1.0, 2.0, 30.0, 40.0],
+            weights: vec![1.0, 0.0, 0.0, 1.0, 1.0, 0.0, 1.0, 1.0],
+            ..Problem::new(&job, ConvData::Integers).unwrap()
+        };
+        assert!(known.oracle(0).iter().map(|sums| sums.0).eq([1.0, 2.0, 30.0, 70.0]));
     }
 
     #[test]

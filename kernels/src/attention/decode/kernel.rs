@@ -53,7 +53,7 @@ pub unsafe fn run<
 ) {
     let (number, is_leader) = (thread::block_idx_x(), thread::thread_idx_x() == 0);
     // Finding the first piece takes microseconds. So with PDL, a first pass does it while the kernel
-    // before still runs, and prefetches; the second finds its code and data in the caches.
+    // before still runs, and the second finds its code and data in the caches.
     let mut passes = optimisation_barrier(if cfg!(feature = "hopper") { 2 } else { 1 });
     // SAFETY: the same contract. In the last pass, every warp finds the same pieces.
     unsafe {
@@ -73,9 +73,8 @@ pub unsafe fn run<
                 reader.early(is_early),
             );
             while let Some(piece) = share.next(params, reader.early(is_early)) {
-                #[cfg(feature = "hopper")]
                 if is_early {
-                    block.prefetch(&piece);
+                    block.warm_up(&piece);
                     break;
                 }
                 params.split.write_header(number, Some(&piece), is_leader);

@@ -45,34 +45,14 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         self.reader.read(pages.integers, work.batch * pages.per_sequence + index)
     }
 
-    /// The piece may come from stale tables, so this only warms L2.
-    #[cfg(feature = "hopper")]
+    /// Reads what the piece's first loads depend on. It may come from stale tables.
     #[inline(always)]
-    pub(super) unsafe fn prefetch(&self, piece: &Piece) {
-        let (params, work, first) = (self.params, &piece.work, piece.tiles.start * Self::KEYS);
-        let end =
-            (first + params.split.early_keys).min(piece.tiles.end * Self::KEYS).min(work.keys);
-        let mut key = first + cuda_std::thread::thread_idx_x();
-        while key < end {
-            let place = match params.is_paged() {
-                true => params.page_of(work, key, 1, self.reader.early(true)),
-                false => params.k.coordinates(work.batch, work.key_start, key),
-            };
-            let bytes =
-                [params.dim, params.value_dim].map(|dim| dim * Self::TILING.element_bytes());
-            // SAFETY: the kernel's contract, and the key is clamped to the tensors.
-            unsafe {
-                if !params.is_paged() || place.0 < params.pages.count {
-                    crate::cuda::bulk::prefetch(params.k.at(work.head, place), bytes[0]);
-                    if params.split.values_offset != 0 {
-                        crate::cuda::bulk::prefetch(params.v.at(work.head, place), bytes[1]);
-                    }
-                }
-            }
-            key += WARPS * crate::WARP_LANES;
+    pub(super) fn warm_up(&self, piece: &Piece) {
+        let (pages, work) = (&self.params.pages, &piece.work);
+        if self.params.is_paged() && !piece.tiles.is_empty() {
+            let index = pages.tokens.div_rem(self.own_key(piece.tiles.start).min(work.keys - 1)).0;
+            self.reader.early(true).read(pages.integers, work.batch * pages.per_sequence + index);
         }
-        // SAFETY: the kernel's contract.
-        unsafe { warp::sync() }
     }
 
     #[inline(always)]
@@ -119,6 +99,7 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     #[inline(always)]
     unsafe fn copy(&self, tile: u32, atoms: u32, address: u64, dim: u32) {
         let (lane, bytes) = (warp::opaque_lane(), dim * Self::TILING.element_bytes());
+
         for pass in 0..Self::OWN_ROWS / ROWS_AT_ONCE {
             let (row, chunk) = (pass * ROWS_AT_ONCE + lane / 8, lane % 8);
             let to = tile + swizzled(Self::KEYS, self.warp() * Self::OWN_ROWS + row, chunk);

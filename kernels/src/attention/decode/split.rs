@@ -27,8 +27,7 @@ pub struct Split {
     pub block_rows: u32,
     pub blocks: u32,
     pub head_tiles: u32,
-    /// The keys that a block brings into L2 before it waits for the kernel before.
-    pub early_keys: u32,
+    pub unused: u32,
     /// Longer sequences are left to the prefill kernel.
     pub most_queries: u32,
     /// Keeps positions within 31 bits. A work tile's last position stands for any further tiles.

@@ -78,6 +78,12 @@ export! {
 
     fn cuFuncSetAttribute(_: Handle, _: u32, bytes: u32) { require(bytes <= crate::most_shared_bytes(), INVALID_VALUE)? }
 
+    fn cuOccupancyMaxActiveClusters(count: &mut u32, _: &Function, config: &Config) {
+        /// The SMs in each.
+        const GPCS: [u32; 2] = [8, 4];
+        *count = GPCS.iter().map(|sms| sms / config.blocks[0]).sum()
+    }
+
     fn cuLaunchKernel(
         function: &Function, blocks: u32, _: u32, _: u32, threads: u32, _: u32, _: u32,
         shared_bytes: u32, stream: Handle, params: *const *const u8, _: usize,

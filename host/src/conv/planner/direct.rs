@@ -1,0 +1,198 @@
+//! Plans the direct kernels, for filters that each see only a few channels.
+
+use bytemuck::Zeroable;
+use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::conv::Params;
+use kvferry_kernels::conv::direct::{
+    DEPTHWISE, Depthwise, MAX_SHARED_BYTES, PATCH, Patch, THREADS,
+};
+use kvferry_kernels::manifest::Entry;
+
+use super::{Conv2d, MAX_TILES, divisor};
+use crate::Element;
+use crate::exec::compute::Computation;
+use crate::types::launch::Hardware;
+
+/// A block's vectors make up a cache line.
+const MAX_VECTORS: u32 = 8;
+/// Four blocks then fit an SM of Hopper, and hide each other's loads.
+const ROOMY_BYTES: u32 = 56 << 10;
+const MAX_TILE_WIDTH: u32 = 32;
+
+/// A direct kernel's launch.
+pub struct Direct<P> {
+    entry: Entry,
+    pub params: P,
+    pub blocks: u32,
+    shared_bytes: u32,
+    description: String,
+    reason: &'static str,
+}
+
+impl<P: bytemuck::Pod> Direct<P> {
+    pub fn launch(self, hardware: Hardware, computation: &mut Computation) {
+        let launch = computation.launch(self.entry, &self.params, self.blocks);
+        (launch.uses_pdl, launch.grid.shared_bytes) = (hardware.has_bulk, self.shared_bytes);
+        computation.summary += &format!(": {}", self.description);
+        computation.reason = self.reason;
+    }
+}
+
+/// The size of the fewest equal parts of `whole` that have at most `most`.
+fn even_part(whole: u32, most: u32) -> u32 {
+    whole.div_ceil(whole.div_ceil(most))
+}
+
+fn block_count(tiles: u32, filter_tiles: u32) -> Option<u32> {
+    tiles.checked_mul(filter_tiles).filter(|&blocks| blocks as usize <= MAX_TILES)
+}
+
+/// `None` unless each channel has one filter of its own, and they make whole, aligned vectors.
+pub fn depthwise(conv: &Conv2d, common: Params) -> Option<Direct<Depthwise>> {
+    let Params { channels, depth: taps, output, .. } = common;
+    let is_depthwise = common.group_channels == 1 && output.filters == channels;
+    let is_vectorised =
+        channels.is_multiple_of(8) && (common.input | common.weights).is_multiple_of(16);
+    if !is_depthwise || !is_vectorised || taps > MAX_SHARED_BYTES / (32 * MAX_VECTORS) {
+        return None;
+    }
+    let with_sizes = |sizes| {
+        DEPTHWISE.iter().find(|variant| {
+            variant.sizes == sizes && variant.is_bf16 == (conv.element == Element::Bf16)
+        })
+    };
+    let own = with_sizes([common.filter_width.get(), common.stride[0]])
+        .filter(|_| common.dilation[0] == 1);
+    let variant = own.or(with_sizes([1, 1]))?;
+
+    // Two vectors make a sector.
+    let vectors = even_part(channels / 8, MAX_VECTORS).next_multiple_of(2).min(channels / 8);
+    let (block_strips, filter_tiles) = (THREADS / vectors, channels.div_ceil(8 * vectors));
+    let row_strips = output.size[0].get().div_ceil(Depthwise::STRIP_PIXELS as u32);
+    let strips = output.pixels / output.size[0].get() * row_strips;
+    Some(Direct {
+        entry: variant.entry,
+        params: Depthwise {
+            common: Params {
+                filter_tiles: Divisor::new(filter_tiles),
+                steps: taps / variant.sizes[0],
+                ..common
+            },
+            vectors: Divisor::new(vectors),
+            block_strips,
+            row_strips: Divisor::new(row_strips),
+            strips,
+            taps: Divisor::new(taps),
+            unused: 0,
+        },
+        blocks: block_count(strips.div_ceil(block_strips), filter_tiles)?,
+        shared_bytes: 32 * vectors * taps,
+        description: format!("depthwise in f32, {} taps at a time", variant.sizes[0]),
+        reason: "each filter sees one channel",
+    })
+}
+
+/// `None` if not even a small tile fits shared memory.
+pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct<Patch>> {
+    let (groups, group_filters) = (conv.shape.groups as u32, common.group_filters.get());
+    // The most groups that an aligned run of filters, a power of two, belongs to.
+    let groups_of = |run: u32| {
+        let latest_start = group_filters - run.min(1 << group_filters.trailing_zeros());
+        (latest_start + run).div_ceil(group_filters).min(groups)
+    };
+    let (taps, quads) = (common.depth / common.group_channels, common.group_channels.div_ceil(4));
+    let steps = (taps * quads).div_ceil(4);
+    if steps > MAX_SHARED_BYTES / (Patch::FILTERS * 4 * Patch::QUAD_BYTES) {
+        return None;
+    }
+    let is_vectorised = common.group_channels.is_multiple_of(4)
+        && (common.input | common.weights).is_multiple_of(8);
+    let filter_tiles = common.output.filters.div_ceil(Patch::FILTERS);
+    let sized = Patch {
+        common: Params {
+            per_tap: Divisor::new(quads),
+            filter_tiles: Divisor::new(filter_tiles),
+            steps,
+            is_vectorised: is_vectorised.into(),
+            ..common
+        },
+        pixel_quads: Divisor::new(groups_of(Patch::FILTERS) * quads),
+        filter_quads: Divisor::new(4 * steps),
+        // With an odd number of steps in a row, four filters' loads meet in no bank.
+        filter_pitch: 4 * Patch::QUAD_BYTES * (steps | 1),
+        taps,
+        passes: groups_of(8),
+        ..Patch::zeroed()
+    };
+    let images = conv.shape.input[0] as u32;
+    let blocks = |params: &Patch| {
+        block_count(images * params.tiles[0].get() * params.tiles[1].get(), filter_tiles)
+    };
+    let bytes = |params: &Patch| params.zeros() + Patch::QUAD_BYTES;
+    let tilings = || {
+        [512, 256, 128, 64, 32]
+            .into_iter()
+            .filter(|&pixels| pixels <= 256 || groups == 1)
+            .filter_map(|pixels| tiled(sized, pixels))
+    };
+    // A tile that gives each warp only one turn gains nothing from being cut further.
+    let is_good = |params: &Patch| {
+        let has_one_turn = params.tile_width.get() * params.tile_height <= THREADS;
+        bytes(params) <= ROOMY_BYTES && (has_one_turn || blocks(params) >= Some(2 * hardware.sms))
+    };
+    let params = tilings()
+        .find(is_good)
+        .or_else(|| tilings().find(|params| bytes(params) <= MAX_SHARED_BYTES))?;
+    let fits = |shared: u32| shared == 8 || groups_of(shared) == 1;
+    let variant = PATCH.iter().find(|variant| {
+        fits(variant.sizes[0]) && variant.is_bf16 == (conv.element == Element::Bf16)
+    })?;
+    Some(Direct {
+        entry: variant.entry,
+        params,
+        blocks: blocks(&params)?,
+        shared_bytes: bytes(&params),
+        description: format!(
+            "mma.sync on patches for {} x {} pixels",
+            params.tile_height,
+            params.tile_width.get()
+        ),
+        reason: "each filter sees few channels",
+    })
+}
+
+/// With tiles of at most `pixels`, unless their patch is far too large.
+fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
+    let (common, extents) = (sized.common, sized.common.output.size.map(Divisor::get));
+    let width = even_part(extents[0], MAX_TILE_WIDTH.min(pixels / 4));
+    let (tile, reach) =
+        ([width, even_part(extents[1], pixels / width)], common.reach(sized.taps - 1));
+    let sides = [0, 1].map(|axis| {
+        (tile[axis] as usize - 1) * common.stride[axis] as usize + reach[axis] as usize + 1
+    });
+    let quads = sides[0].checked_mul(sides[1])?.checked_mul(sized.pixel_quads.get() as usize)?;
+    if quads > (MAX_SHARED_BYTES / Patch::QUAD_BYTES) as usize {
+        return None;
+    }
+    let with_padding = |padding| Patch {
+        tile_width: Divisor::new(width),
+        tile_height: tile[1],
+        tiles: [0, 1].map(|axis| Divisor::new(extents[axis].div_ceil(tile[axis]))),
+        patch_width: divisor(sides[0]),
+        patch_pixels: (sides[0] * sides[1]) as u32,
+        pixel_pitch: (sized.pixel_quads.get() + padding) * Patch::QUAD_BYTES,
+        ..sized
+    };
+    (0..=sized.pixel_quads.get().min(4)).map(with_padding).min_by_key(bank_conflicts)
+}
+
+/// How many different quads share a bank, at worst, in the first load of half a warp.
+fn bank_conflicts(params: &Patch) -> usize {
+    let mut quads: [u32; 16] = std::array::from_fn(|lane| {
+        (params.window(lane as u32 / 4) + params.term(lane as u32 % 4)).min(Patch::NO_TERM)
+            / Patch::QUAD_BYTES
+    });
+    quads.sort_unstable_by_key(|&quad| (quad % 16, quad));
+    let distinct = |bank: &[u32]| bank.chunk_by(u32::eq).count();
+    quads.chunk_by(|a, b| a % 16 == b % 16).map(distinct).max().unwrap_or(1)
+}

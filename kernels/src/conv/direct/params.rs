@@ -1,0 +1,177 @@
+//! What the host tells the direct kernels, and their index arithmetic. Pairs are x, then y.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::THREADS;
+use crate::WARP_LANES;
+use crate::common::divisor::Divisor;
+use crate::common::tile::STAGING_BYTES;
+use crate::conv::Params;
+
+/// A thread has eight channels of a strip: adjacent pixels of one row. A block has a few such
+/// vectors of strips that lie below each other, and so share their input through L1.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Depthwise {
+    /// `steps` are the parts of a filter that are read at once, and `depth` its taps.
+    pub common: Params,
+    /// Of a block.
+    pub vectors: Divisor,
+    pub block_strips: u32,
+    pub row_strips: Divisor,
+    pub strips: u32,
+    pub taps: Divisor,
+    pub unused: u32,
+}
+
+impl Depthwise {
+    pub const STRIP_PIXELS: usize = 4;
+
+    /// The x, y and image of a strip's first output pixel.
+    #[inline(always)]
+    pub fn locate(&self, strip: u32) -> [u32; 3] {
+        let (rest, y) = self.common.output.size[1].div_rem(strip);
+        let (image, column) = self.row_strips.div_rem(rest);
+        [column * Self::STRIP_PIXELS as u32, y, image]
+    }
+
+    /// Where a weight lies in shared memory, as f32. Adjacent lanes read adjacent chunks.
+    #[inline(always)]
+    pub fn weight_offset(&self, tap: u32, channel: u32) -> u32 {
+        ((2 * tap + channel / 4 % 2) * self.vectors.get() + channel / 8) * 16 + channel % 4 * 4
+    }
+}
+
+/// A block has 32 filters of a rectangle of pixels. It keeps their weights in shared memory, with
+/// the patch of the input that they see. Both are made of quads, four channels of one group, with
+/// zeros after a group's last channel.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Patch {
+    /// `per_tap` are a group's quads, and `steps` take four quads each.
+    pub common: Params,
+    pub tile_width: Divisor,
+    pub tile_height: u32,
+    /// In an image.
+    pub tiles: [Divisor; 2],
+    pub patch_width: Divisor,
+    pub patch_pixels: u32,
+    /// Those of a pixel's quads that the block loads, and those of a filter.
+    pub pixel_quads: Divisor,
+    pub filter_quads: Divisor,
+    /// In bytes of shared memory.
+    pub pixel_pitch: u32,
+    pub filter_pitch: u32,
+    pub taps: u32,
+    /// The most groups that eight filters belong to.
+    pub passes: u32,
+}
+
+/// A quad to load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quad {
+    /// In the block's shared memory.
+    pub offset: u32,
+    /// The index of its first element, and how many of the four exist.
+    pub element: u64,
+    pub count: u32,
+}
+
+impl Patch {
+    pub const FILTERS: u32 = 32;
+    /// What a warp computes at a time.
+    pub const WARP_PIXELS: u32 = 32;
+    pub const QUAD_BYTES: u32 = 8;
+    /// After each warp's staging memory come the weights, the table of terms, the patch, and a quad of zeros.
+    pub const WEIGHTS: u32 = THREADS / WARP_LANES * STAGING_BYTES;
+    /// The place in the table of a term past the filter's end, which reads the zeros.
+    pub const NO_TERM: u32 = 1 << 30;
+
+    #[inline(always)]
+    pub fn table(&self) -> u32 {
+        Self::WEIGHTS + Self::FILTERS * self.filter_pitch
+    }
+
+    #[inline(always)]
+    pub fn patch(&self) -> u32 {
+        self.table() + 4 * self.filter_quads.get()
+    }
+
+    #[inline(always)]
+    pub fn zeros(&self) -> u32 {
+        self.patch() + self.patch_pixels * self.pixel_pitch
+    }
+
+    /// The x, y and image of a block's first output pixel, and its first filter.
+    #[inline(always)]
+    pub fn locate(&self, block: u32) -> ([u32; 3], u32) {
+        let (tile, across) = self.common.filter_tiles.div_rem(block);
+        let (rest, column) = self.tiles[0].div_rem(tile);
+        let (image, row) = self.tiles[1].div_rem(rest);
+        ([column * self.tile_width.get(), row * self.tile_height, image], across * Self::FILTERS)
+    }
+
+    /// The output pixel in a `row` of the tile at `corner`, or else one that does not exist.
+    #[inline(always)]
+    pub fn pixel(&self, corner: [u32; 3], row: u32) -> u32 {
+        let ((down, across), output) = (self.tile_width.div_rem(row), &self.common.output);
+        let pixel = output.pixel_at([corner[0] + across, corner[1] + down, corner[2]]);
+        if down < self.tile_height { pixel } else { output.pixels }
+    }
+
+    /// Where in the patch the window of a `row` of the tile starts.
+    #[inline(always)]
+    pub fn window(&self, row: u32) -> u32 {
+        let ((down, across), stride) = (self.tile_width.div_rem(row), self.common.stride);
+        let down = down.min(self.tile_height - 1);
+        (down * stride[1] * self.patch_width.get() + across * stride[0]) * self.pixel_pitch
+    }
+
+    /// How far into a window a filter's `quad` lies.
+    #[inline(always)]
+    pub fn term(&self, quad: u32) -> u32 {
+        let (tap, in_tap) = self.common.per_tap.div_rem(quad);
+        if tap >= self.taps {
+            return Self::NO_TERM;
+        }
+        let [x, y] = self.common.reach(tap);
+        (y * self.patch_width.get() + x) * self.pixel_pitch + in_tap * Self::QUAD_BYTES
+    }
+
+    #[inline(always)]
+    fn quad_count(&self, in_tap: u32, exists: bool) -> u32 {
+        if exists { (self.common.group_channels - 4 * in_tap).min(4) } else { 0 }
+    }
+
+    /// The patch's quad of this `index`, for the tile at `corner`.
+    #[inline(always)]
+    pub fn input_quad(&self, corner: [u32; 3], first_group: u32, index: u32) -> Quad {
+        let Params { size: [width, height], channels, group_channels, .. } = self.common;
+        let (pixel, in_pixel) = self.pixel_quads.div_rem(index);
+        let ((down, across), (group, in_tap)) =
+            (self.patch_width.div_rem(pixel), self.common.per_tap.div_rem(in_pixel));
+        let [x, y, image] = self.common.window_at(corner);
+        let (x, y) = (x.wrapping_add(across), y.wrapping_add(down));
+        let channel = (first_group + group) * group_channels + 4 * in_tap;
+        let from = (image * height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
+        Quad {
+            offset: self.patch() + pixel * self.pixel_pitch + in_pixel * Self::QUAD_BYTES,
+            element: u64::from(from) * u64::from(channels) + u64::from(channel),
+            count: self.quad_count(in_tap, (x < width) & (y < height) & (channel < channels)),
+        }
+    }
+
+    /// The weights' quad of this `index`.
+    #[inline(always)]
+    pub fn weight_quad(&self, first_filter: u32, index: u32) -> Quad {
+        let (row, quad) = self.filter_quads.div_rem(index);
+        let ((tap, in_tap), filter) = (self.common.per_tap.div_rem(quad), first_filter + row);
+        let in_filter = tap * self.common.group_channels + 4 * in_tap;
+        Quad {
+            offset: Self::WEIGHTS + row * self.filter_pitch + quad * Self::QUAD_BYTES,
+            element: u64::from(filter) * u64::from(self.common.depth) + u64::from(in_filter),
+            count: self
+                .quad_count(in_tap, (tap < self.taps) & (filter < self.common.output.filters)),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Direct convolution with `mma.sync`, from a patch of the input in shared memory. Each input is
+//! fetched once for all the taps that see it.
+//!
+//! A lane's four terms of a product are one quad, in both operands. No filter is ever multiplied
+//! with another group's channels into a result that is kept, so a NaN stays in its group.
+
+use core::array;
+
+use cuda_std::thread;
+
+use super::{Patch, Quad, THREADS};
+use crate::WARP_LANES;
+use crate::common::tile::{STAGING_BYTES, accumulator_place};
+use crate::cuda::{memory, mma, pdl, shared, warp};
+
+/// Two M tiles by four groups of eight filters.
+const ACC: usize = 32;
+/// Gathers that a thread has under way at once.
+const BATCH: usize = 4;
+
+/// # Safety
+/// The launch is that of a checked plan, in which each `SHARED` filters are of one group unless that is 8.
+#[inline(always)]
+pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tables: u64) {
+    let (common, (corner, first_filter)) = (&params.common, params.locate(thread::block_idx_x()));
+    let group_of = |filter: u32| common.group_filters.div_rem(first_filter + filter).0;
+    let (base, lane, warp) = (shared::base(), warp::lane(), warp::index_in_block());
+    // SAFETY: the same contract; the barrier parts the writers of shared memory from its readers.
+    unsafe {
+        // 1. Prologue: make the table of terms, and wait for the kernel before (PDL).
+        let mut quad = thread::thread_idx_x();
+        while quad < params.filter_quads.get() {
+            shared::store_u32(base + params.table() + 4 * quad, params.term(quad));
+            quad += THREADS;
+        }
+        if thread::thread_idx_x() == 0 {
+            shared::store_pair(base + params.zeros(), [0.0; 2]);
+        }
+        pdl::follow_earlier_kernels();
+
+        // 2. Load the patch and the weights.
+        let is_vectorised = common.is_vectorised != 0;
+        let quads = [
+            params.patch_pixels * params.pixel_quads.get(),
+            Patch::FILTERS * params.filter_quads.get(),
+        ];
+        load(common.input, quads[0], is_vectorised, |index| {
+            params.input_quad(corner, group_of(0), index)
+        });
+        load(common.weights, quads[1], is_vectorised, |index| {
+            params.weight_quad(first_filter, index)
+        });
+        shared::commit_copies();
+        shared::wait_for_copies::<0>();
+        thread::sync_threads();
+
+        let mut first_row = warp * Patch::WARP_PIXELS;
+        while first_row < params.tile_width.get() * params.tile_height {
+            // 3. Main loop. Where eight filters are of several groups, each group has a pass.
+            let windows: [u32; 4] = array::from_fn(|part| {
+                base + params.patch() + params.window(first_row + 8 * part as u32 + lane / 4)
+            });
+            let (mut acc, mut pass) = ([0.0; ACC], 0);
+            loop {
+                let groups = [0, 8, 16, 24].map(|filter| group_of(filter) + pass);
+                let offsets = groups
+                    .map(|group| (group - group_of(0)) * common.per_tap.get() * Patch::QUAD_BYTES);
+                let sums = multiply::<BF16, SHARED>(params, windows, offsets);
+                acc = array::from_fn(|at| {
+                    let is_own = SHARED > 8
+                        || group_of(accumulator_place(lane, at as u32 % 16).1)
+                            == groups[at / 4 % 4];
+                    if is_own { sums[at] } else { acc[at] }
+                });
+                pass += 1;
+                if SHARED > 8 || pass == params.passes {
+                    break;
+                }
+            }
+            // 4. Epilogue.
+            let (address, staging) =
+                (common.output.memory.address(own_tables), base + warp * STAGING_BYTES);
+            let pixel_of = |row| params.pixel(corner, first_row + row);
+            common.output.epilogue(
+                &acc,
+                address,
+                pixel_of,
+                [first_filter, Patch::FILTERS],
+                staging,
+            );
+            first_row += THREADS / WARP_LANES * Patch::WARP_PIXELS;
+        }
+    }
+}
+
+/// # Safety
+/// The quads' elements are in `tensor`, whole and aligned if `is_vectorised`.
+#[inline(always)]
+unsafe fn load(tensor: u64, quads: u32, is_vectorised: bool, quad_at: impl Fn(u32) -> Quad) {
+    let mut index = thread::thread_idx_x();
+    // SAFETY: the same contract, and each quad has one thread.
+    unsafe {
+        while is_vectorised && index < quads {
+            let Quad { offset, element, count } = quad_at(index);
+            shared::copy_half_chunk(shared::base() + offset, tensor + 2 * element, count != 0);
+            index += THREADS;
+        }
+        while index < quads {
+            let exists = |next: usize| index + next as u32 * THREADS < quads;
+            let gathered: [(u32, [u32; 4]); BATCH] = array::from_fn(|next| {
+                let Quad { offset, element, count } = quad_at(index + next as u32 * THREADS);
+                let (first, count) = (tensor + 2 * element, if exists(next) { count } else { 0 });
+                (
+                    offset,
+                    array::from_fn(|at| {
+                        memory::load::<16>(first + 2 * at as u64, (at as u32) < count)
+                    }),
+                )
+            });
+            let _: [(); BATCH] = array::from_fn(|next| {
+                let (offset, [a, b, c, d]) = gathered[next];
+                if exists(next) {
+                    shared::store_pair(
+                        shared::base() + offset,
+                        [a | b << 16, c | d << 16].map(f32::from_bits),
+                    );
+                }
+            });
+            index += BATCH as u32 * THREADS;
+        }
+    }
+}
+
+/// The sums of a warp's pixels. Each eight filters see the group at their offset in a pixel.
+///
+/// # Safety
+/// The whole warp calls it, once shared memory is filled.
+#[inline(always)]
+unsafe fn multiply<const BF16: bool, const SHARED: usize>(
+    params: &Patch,
+    windows: [u32; 4],
+    offsets: [u32; 4],
+) -> [f32; ACC] {
+    let (base, lane, mut acc) = (shared::base(), warp::lane(), [0.0; ACC]);
+    let (weights, zeros) =
+        (base + Patch::WEIGHTS + lane / 4 * params.filter_pitch, base + params.zeros());
+    let mut quad = lane % 4;
+    for _ in 0..params.common.steps {
+        // SAFETY: the same contract, and no address lies past the zeros.
+        unsafe {
+            let (term, mut pixels) =
+                (shared::load_u32(base + params.table() + 4 * quad), [[0; 2]; 4]);
+            let _: [(); 4] = array::from_fn(|across| {
+                if (8 * across).is_multiple_of(SHARED) {
+                    pixels = windows.map(|window| {
+                        shared::load_pair((window + offsets[across] + term).min(zeros))
+                    });
+                }
+                let right = shared::load_pair(
+                    weights + 8 * across as u32 * params.filter_pitch + quad * Patch::QUAD_BYTES,
+                );
+                for m_tile in 0..2 {
+                    let (upper, lower) = (pixels[2 * m_tile], pixels[2 * m_tile + 1]);
+                    let left = [upper[0], lower[0], upper[1], lower[1]];
+                    mma::multiply_add_narrow::<BF16, ACC>(
+                        &mut acc,
+                        16 * m_tile + 4 * across,
+                        left,
+                        right,
+                    );
+                }
+            });
+        }
+        quad += 4;
+    }
+    acc
+}
