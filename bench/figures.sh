@@ -3,7 +3,8 @@
 #
 #   bench/figures.sh reference.so cub.so FOLDER
 #
-# It needs `cargo xtask dist`, that wheel installed beside PyTorch and the engines, and ncu.
+# It needs `cargo xtask dist`, that wheel installed beside PyTorch, the engines, FlashInfer and
+# matplotlib, and ncu.
 set -uo pipefail
 reference=$(realpath "${1:?the reference library}") cub=$(realpath "${2:?the CUB library}")
 out=$(realpath "${3:?a folder}")
@@ -43,11 +44,14 @@ for script in pools neighbours stalls call_cost write cliffs sweep \
 done
 measure packing-quality python3 bench/peers/packing_quality.py --save "$out/kv.pt"
 measure packing python3 bench/peers/packing.py "$out/kv.pt"
+measure chart python3 bench/peers/chart.py "$out" "$out/kv.pt"
 measure llama python3 bindings/python/examples/offload_llama.py
 measure kvbm-permute $bench permute --reference $ours --num-blocks 32 --iters 11
 measure kvbm-copy $bench peers --reference $ours --iters 5
 measure attention python3 bench/peers/attention.py --save "$out/attention.json"
-measure conv-peer python3 bench/peers/conv.py --resnet --save "$out/conv.json"
+measure decode python3 bench/peers/decode.py
+measure flashinfer python3 bench/peers/decode.py flashinfer
+measure conv-peer python3 bench/peers/conv.py --resnet --grouped --save "$out/conv.json"
 measure conv $bench conv
 measure report $bench report --peers "$out/attention.json" --peers "$out/conv.json" -o "$out/report.html"
 

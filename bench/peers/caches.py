@@ -42,14 +42,14 @@ def share(plain: Callable[[], object], ours: Callable[[], object], rounds: int =
 
 
 class Llama:
-    """Llama 70B at TP4 in vLLM's layout, and a host pool, with blocks scattered in both."""
+    """Llama 70B, by default at TP4, in vLLM's layout, and a host pool. Blocks are scattered."""
 
     LAYERS = 80
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, heads: int = 2) -> None:
         self.blocks = tokens // PAGE_TOKENS
         room = self.blocks + self.blocks // 8
-        self.layers = [vllm_layer(room, 2, 128) for _ in range(self.LAYERS)]
+        self.layers = [vllm_layer(room, heads, 128) for _ in range(self.LAYERS)]
         self.gpu = kvferry.Pool(self.layers, kvferry.order.VLLM_LBNHC)
         self.cpu = kvferry.Pool.like(self.gpu)
         self.gpu_ids, self.cpu_ids = scattered(self.blocks, room), scattered(self.blocks, room)

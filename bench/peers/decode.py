@@ -89,6 +89,36 @@ def grouped_queries() -> None:
     print(f"Geometric mean: {statistics.geometric_mean(ratios):.2f}")
 
 
+def flashinfer() -> None:
+    """Both read the same pages of 16. FlashInfer's planning, on the host, is not timed."""
+    import flashinfer as peer
+
+    print(f"| Batch, keys | FlashInfer {peer.__version__}, us | kvferry, us | Ratio |")
+    workspace = torch.zeros(256 << 20, dtype=torch.uint8, device="cuda")
+    for batch, keys in BATCHES:
+        q, (pages, table) = (
+            normal(batch, HEADS, DIM),
+            scatter(normal(batch, keys, KV_HEADS, 2 * DIM), 16),
+        )
+        tables: dict[str, Any] = {"key_lengths": integers([keys] * batch), "block_table": table}
+        wrapper = peer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
+        starts, last = integers(range(0, table.numel() + 1, keys // 16)), integers([16] * batch)
+        wrapper.plan(starts, table.ravel(), last, HEADS, KV_HEADS, DIM, 16, q_data_type=q.dtype)
+
+        def theirs(cache: Any, q: Any = q, wrapper: Any = wrapper) -> Any:
+            return wrapper.run(q, cache.chunk(2, -1))
+
+        def ours(cache: Any, q: Any = q, tables: dict[str, Any] = tables) -> Any:
+            k, v = cache.transpose(1, 2).chunk(2, -1)
+            return kvferry.attention(q[:, :, None], k, v, **tables)[:, :, 0]
+
+        copies = copies_for(pages.nbytes // 2)
+        calls = [in_turn(each, pages, copies) for each in (theirs, ours)]
+        check(calls[1:], calls[0](), 0.01)
+        first, second = microseconds(calls, max(copies, 2))
+        print(f"| {batch}, {keys} | {first:.1f} | {second:.1f} | {first / second:.2f} |")
+
+
 def latent(batch: int = 64, keys: int = 8192) -> None:
     dense, lengths = normal(batch, keys, 1, 576), integers([keys] * batch)
     pages, table = scatter(dense, 64)
@@ -169,10 +199,14 @@ def features() -> None:
 
 
 if __name__ == "__main__":
-    sections = {each.__name__: each for each in (grouped_queries, latent, mixed, features)}
+    sections = {
+        each.__name__: each for each in (grouped_queries, latent, mixed, features, flashinfer)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")
-    chosen = parser.parse_args().sections or list(sections)
+    parser.add_argument(
+        "sections", nargs="*", help=f"some of {', '.join(sections)}; by default, all but the last"
+    )
+    chosen = parser.parse_args().sections or list(sections)[:-1]
     print(f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}")
     for section in chosen:
         sections[section]()

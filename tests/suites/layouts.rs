@@ -201,10 +201,17 @@ fn every_rank_gets_each_of_its_heads_once() {
 }
 
 #[test]
-fn the_readme_shows_the_example_that_is_run() {
-    assert!(
-        include_str!("../../README.md").contains(include_str!("../../host/examples/offload.rs"))
-    );
+fn the_manual_shows_just_the_rust_examples_that_are_run() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let text: String = pages
+        .chain([root.join("README.md")])
+        .map(|page| std::fs::read_to_string(page).unwrap())
+        .collect();
+    let shown =
+        text.split("```rust").skip(1).map(|rest| rest.split("```").next().unwrap().trim_start());
+    let run = kvferry_tests::cases::examples::SOURCES.iter().copied();
+    assert_eq!(std::collections::BTreeSet::from_iter(shown), run.collect());
 }
 
 struct Counting;

@@ -28,6 +28,7 @@ impl<'a> Attention<'a> {
     ///
     /// If there is one, it sets the u32 in `found` to 1. Where nobody can read that, as in a graph,
     /// pass `None` and run it after the attention: those rows of the output then become NaN.
+    #[doc(hidden)]
     pub fn plan_mask_check(self, device: &Device, found: Option<Memory<'a>>) -> Result<Plan<'a>> {
         Checked::new(self)?.mask_check(found)?.bind(device)
     }

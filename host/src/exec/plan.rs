@@ -124,6 +124,7 @@ impl Plan<'_> {
 
     /// `taken`, which a run returned, in the terms of [`route`](Self::route): that does not say which
     /// call of the driver's served the copy engines.
+    #[doc(hidden)]
     pub fn route_of_run(&self, taken: Route) -> Route {
         match (taken, self.route()) {
             (Route::Batch | Route::Loop | Route::Pitched, Route::Kernel | Route::Staged) => {

@@ -10,6 +10,7 @@ mod conv;
 mod decode;
 mod device_tables;
 mod endurance;
+pub mod examples;
 mod fuzzed;
 mod known_attention;
 mod memory;
@@ -52,7 +53,8 @@ pub fn all() -> Vec<Case> {
         transfers: presets, permutes, mla_records, padded_pages, padding_slot, reblocking, resharding,
             within_one_pool, parts_in_allocations_of_their_own, more_blocks_than_a_grid_side,
             a_pool_of_many_parts_may_go_before_its_work,
-            pools_past_4_gib, empty_transfers, auto_picks_by_the_host_side, staging_is_capped, readme_example;
+            pools_past_4_gib, empty_transfers, auto_picks_by_the_host_side, staging_is_capped;
+        examples: offload, by_layer;
         random_transfers: between_any_memory, on_the_host, with_ids_on_the_device;
         mixed_pools: between_any_memory, two_shapes_are_staged_as_whole_blocks, each_layer_arrives_whole, split_axes;
         skipping_and_in_place: a_null_block_is_left_alone, random_moves_in_place, mixed_layers_in_place,
@@ -95,6 +97,7 @@ pub fn on_hardware() -> Vec<Case> {
             many_tiles, extreme_shapes,
             repeats_bit_for_bit,
             past_2_to_the_31_elements;
+        examples: check_attention;
         endurance: work_goes_on_after_memory_has_run_out, soak;
     }
 }

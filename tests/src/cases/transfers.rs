@@ -333,11 +333,3 @@ pub fn staging_is_capped(device: &Device) {
         assert!(held <= cap, "{held} bytes of staging");
     }
 }
-
-pub fn readme_example(_: &Device) {
-    mod example {
-        include!("../../../host/examples/offload.rs");
-        pub const MAIN: fn() -> kvferry::Result<()> = main;
-    }
-    assert_eq!(example::MAIN(), Ok(()));
-}
