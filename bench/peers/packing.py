@@ -72,10 +72,10 @@ def against_dma(llama: Llama, host: kvferry.Pool, blocks: int, **options: Any) -
     return "{:.2f}, {:.2f}".format(*shares)
 
 
-def against_not_packing(llama: Llama, host: kvferry.Pool, blocks: int) -> str:
+def against_not_packing(llama: Llama, host: kvferry.Pool, blocks: int, **options: Any) -> str:
     def ratio(is_load: bool) -> float:
         plain, ours = (
-            functools.partial(move, llama, pool, is_load, slice(blocks))
+            functools.partial(move, llama, pool, is_load, slice(blocks), **options)
             for pool in (llama.cpu, host)
         )
         return share(plain, ours, rounds=41)
@@ -113,6 +113,10 @@ def main() -> None:
         print("  by layer:", against_dma(llama, host, max(LONG), by_layer=True))
         print(f"  both ways at once: {both_ways(llama, host):.2f}")
         print("  beside a matmul:", beside(model, llama, host))
+        print(
+            "  8 layers of a block, against not packing:",
+            against_not_packing(llama, host, 1, layers=range(8)),
+        )
         for blocks in SHORT:
             print(
                 f"  {blocks} blocks, against not packing:", against_not_packing(llama, host, blocks)

@@ -1,6 +1,6 @@
-//! Implicit GEMM with `wgmma` and TMA: a persistent, warp-specialised kernel. The last
-//! warpgroup is the producer, and each one before it is a consumer with 64 pixels. One thread cannot
-//! issue loads as fast as a small tile uses them, so the producer's warps take steps in turn.
+//! Implicit GEMM with `wgmma` and TMA: a persistent, warp-specialised kernel. Each
+//! warpgroup is a consumer with 64 pixels, and the warps after them are the producer. One thread cannot
+//! issue loads as fast as a small tile uses them, so two warps then take steps in turn.
 //!
 //! Under split-K a cluster has one tile.
 //!
@@ -148,8 +148,8 @@ impl<const INPUT: u32, const PIXELS: u32, const DEPTH: u32, const ACC: usize>
                 }
                 warp::sync();
             }
-            self.pipeline.skip(Tiling::PRODUCER_WARPS);
-            step += Tiling::PRODUCER_WARPS;
+            self.pipeline.skip(all.producers);
+            step += all.producers;
         }
         step - (self.steps.end - self.steps.start)
     }

@@ -32,6 +32,9 @@ pub struct HopperParams {
     pub buffers: u32,
     pub stages: u32,
     pub has_output_map: u32,
+    /// The warps that load.
+    pub producers: u32,
+    pub unused: u32,
 }
 
 impl HopperParams {

@@ -17,8 +17,8 @@ pub struct Tiling {
 
 impl Tiling {
     pub const PORTABLE_STAGES: u32 = 3;
-    /// A pipeline needs at least as many stages.
-    pub const PRODUCER_WARPS: u32 = 4;
+    /// At most. A pipeline needs at least as many stages.
+    pub const PRODUCER_WARPS: u32 = 2;
     pub const BARRIER_BYTES: u32 = 1024;
 
     pub const fn portable_threads(self) -> u32 {

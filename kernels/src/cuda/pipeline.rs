@@ -30,13 +30,20 @@ impl Pipeline {
     /// [`tma::fence`](super::tma::fence), and a block barrier follows.
     #[inline(always)]
     pub unsafe fn init(self, releases: u32) {
+        // SAFETY: the same contract.
+        unsafe { self.init_for::<1>(releases) }
+    }
+
+    /// The same for `PRODUCERS` threads, each of which fills each stage.
+    #[inline(always)]
+    pub unsafe fn init_for<const PRODUCERS: u32>(self, releases: u32) {
         for stage in 0..self.stages {
             // SAFETY: the barriers are the pipeline's own.
             unsafe {
                 asm!(
-                    "mbarrier.init.shared::cta.b64 [{0}], 1;",
+                    "mbarrier.init.shared::cta.b64 [{0}], {2};",
                     "mbarrier.init.shared::cta.b64 [{0} + 8], {1};",
-                    in(reg32) Self { stage, ..self }.full(), in(reg32) releases,
+                    in(reg32) Self { stage, ..self }.full(), in(reg32) releases, const PRODUCERS,
                     options(nostack),
                 );
             }
@@ -77,7 +84,7 @@ impl Pipeline {
         unsafe { bulk::wait(self.full(), self.parity) }
     }
 
-    /// The stage is full once loads of `bytes` have completed on it. One thread calls this.
+    /// The stage is full once loads of `bytes` have completed on it. Each producer calls this.
     #[inline(always)]
     pub unsafe fn fill(self, bytes: u32) {
         // SAFETY: the module's contract.

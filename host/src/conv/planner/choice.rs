@@ -18,6 +18,8 @@ const RESERVED_BYTES: u32 = 1 << 10;
 const TERMS_PER_CLOCK: f64 = 2048.0;
 /// A warpgroup cannot issue its steps any faster.
 const LEAST_STEP_CLOCKS: f64 = 160.0;
+/// What a warp takes to issue the loads of a step.
+const ISSUE_CLOCKS: f64 = 500.0;
 /// For each SM, when all load at once. Under split-K, neighbouring SMs share fewer of their loads.
 const L2_BYTES_PER_CLOCK: f64 = 56.0;
 const SPLIT_L2_BYTES_PER_CLOCK: f64 = 48.0;
@@ -115,6 +117,13 @@ impl Product {
         let half = hopper::stages(tiling, halo, room / 2 - RESERVED_BYTES / 2)
             .filter(|&stages| is_smallest || is_brief(stages));
         half.or(hopper::stages(tiling, halo, room)).expect("the choice fits")
+    }
+
+    /// As few warps as keep up with the tensor cores. With more, the first stages fill side by side,
+    /// and so the very first is late.
+    pub fn producers(&self, Choice { variant: Variant { tiling, .. }, .. }: Choice) -> u32 {
+        let step = f64::from(tiling.pixels * tiling.filters * tiling.depth) / TERMS_PER_CLOCK;
+        ((ISSUE_CLOCKS / step).ceil() as u32).min(Tiling::PRODUCER_WARPS)
     }
 
     /// An estimate in clocks. The rates are those of one SM, and the device gives the rest.

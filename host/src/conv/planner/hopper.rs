@@ -1,6 +1,7 @@
 //! The launch of a convolution on Hopper: its tensor maps and its shared memory.
 
 use bytemuck::Zeroable;
+use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::tile::{ATOM_COLUMNS, ROW_BYTES, WARP_ROWS, WARPGROUP_ROWS};
 use kvferry_kernels::conv::{HopperParams, Output, Params, Tiling};
@@ -13,6 +14,8 @@ use crate::types::launch::{MapShape, MapSpec};
 const SIDE: u32 = HopperParams::SQUARE_SIDE;
 /// The swizzle repeats after this many bytes.
 const BUFFER_ALIGNMENT: u32 = 8 * ROW_BYTES;
+/// Fewer would not hide the latency of L2.
+const MIN_STAGES: u32 = 4;
 const MAX_HALO_TAPS: usize = 16;
 
 /// The output cut into squares, which a filter with no stride or dilation allows. Pairs are x, then y.
@@ -62,7 +65,7 @@ pub fn stages(tiling: Tiling, halo: Option<Halo>, room: u32) -> Option<u32> {
             (room.checked_sub(2 * buffer)? / filter_bytes).min(halo.taps[0] * halo.taps[1] + 1)
         }
     };
-    (stages >= Tiling::PRODUCER_WARPS).then_some(stages)
+    (stages >= MIN_STAGES).then_some(stages)
 }
 
 /// Where the first window starts, and the last one from the image's last pixel: x, then y.
@@ -154,12 +157,14 @@ pub fn launch(
         load_pitch: load_bytes.next_multiple_of(BUFFER_ALIGNMENT),
         buffers: if halo.is_some() { 2 } else { stages },
         stages,
+        producers: product.producers(choice),
         has_output_map: output.is_some().into(),
 
         ..HopperParams::zeroed()
     };
     let launch = computation.launch(variant.entry, &all, blocks);
     (launch.cluster_blocks, launch.uses_pdl) = (splits as u32, true);
+    launch.grid.threads = (tiling.pixels / WARP_ROWS + all.producers) * WARP_LANES;
     launch.grid.shared_bytes =
         all.stage(tiling, stages).max(if splits > 1 { tiling.reduction_bytes() } else { 0 });
     if halo.is_some() {

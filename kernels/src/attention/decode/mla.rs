@@ -86,7 +86,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
             if thread::thread_idx_x() == 0 {
                 tma::prefetch(map);
                 keys.init(2 * WARPGROUP_THREADS);
-                weights.init(1);
+                weights.init_for::<WARPGROUP_THREADS>(1);
                 messages.init(3 * WARPGROUP_THREADS);
                 tma::fence();
             }
@@ -264,8 +264,8 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
         });
         let clear = visible[1].start..visible[0].end;
         let (mut softmax, mut scores) = (OnlineSoftmax::NEW, [0.0; S]);
-        // SAFETY: the module's contract. The first barrier follows every warp's reads of the tile,
-        // and the second every write to it.
+        // SAFETY: the module's contract. The barrier follows every warp's reads of the tile, and
+        // each thread fills the stage after its own writes to it.
         unsafe {
             self.load_queries(piece, warp);
             for key in piece.tiles.clone().map(|tile| tile * KEYS) {
@@ -311,11 +311,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                     clean(self.tile(), [KEYS, VALUE_ATOMS], key, used.clone(), (warp, 4));
                     tma::fence();
                 }
-                named_barrier::sync::<WARPGROUP_THREADS>(WEIGHTS_BARRIER);
-                if warp == 0 && lane == 0 {
-                    self.weights.fill(0);
-                }
-                warp::sync();
+                self.weights.fill(0);
                 self.advance();
             }
         }
