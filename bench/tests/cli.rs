@@ -65,8 +65,8 @@ fn aliases_and_additions_are_accepted() {
     );
     let (stdout, stderr) = finish(simulated("12080", &arguments), 0);
     assert_eq!(rows(&stdout).len(), 3 * 3 * 5);
-    assert!(stderr.contains("scattered,d2d: auto moves 655360 bytes in 320 runs"), "{stderr}");
-    assert!(stderr.contains("lw_to_fc,d2d: auto moves 655360 bytes in 2 runs"), "{stderr}");
+    assert!(stderr.contains("scattered,d2d: auto moves 655360 bytes in 320 pieces"), "{stderr}");
+    assert!(stderr.contains("lw_to_fc,d2d: auto moves 655360 bytes in 2 pieces"), "{stderr}");
 }
 
 #[test]

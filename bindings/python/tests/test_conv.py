@@ -94,3 +94,8 @@ def test_bad_arguments(torch):
 def test_host_arrays_are_refused():
     with pytest.raises(ValueError, match="x is on the host, but must be on a GPU"):
         kvferry.conv2d(*np.zeros((2, 1, 1, 1, 1), np.float16))
+
+
+def test_groups_in_pytorchs_position_are_pointed_out():
+    with pytest.raises(TypeError, match="pass groups= by name"):
+        kvferry.conv2d(*np.zeros((2, 1, 1, 1, 1), np.float16), None, 1, 0, 1, 8)

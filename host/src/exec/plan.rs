@@ -234,7 +234,7 @@ impl fmt::Display for Plan<'_> {
         if bytes != 0 {
             write!(f, "{bytes} bytes in ")?;
         }
-        let noun = if runs == 1 { "run" } else { "runs" };
+        let noun = if runs == 1 { "piece" } else { "pieces" };
         match computation {
             Some(computation) => f.write_str(computation)?,
             None => write!(f, "{runs} {noun} from {src} to {dst} memory: {}", self.route())?,

@@ -117,10 +117,10 @@ fn check_memory(device: &Device, place: Place) {
     for (dst, complaint) in [
         (
             view("layer | block dim", &[16, 1], &[b.memory(), b.at(63, 1)]),
-            "overlaps the destination's run",
+            "overlaps the destination's range",
         ),
-        (view("block layer dim", &[0, 16, 1], &[b.memory()]), "overlaps the destination's run"),
-        (view("layer block dim", &[64, 16, 1], &[a.at(127, 1)]), "overlaps the source's run"),
+        (view("block layer dim", &[0, 16, 1], &[b.memory()]), "overlaps the destination's range"),
+        (view("layer block dim", &[64, 16, 1], &[a.at(127, 1)]), "overlaps the source's range"),
     ] {
         assert_refused(permute(&plain, &dst).plan(&options), complaint);
     }

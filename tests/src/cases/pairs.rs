@@ -175,7 +175,7 @@ pub fn auto_says_what_it_picked(device: &Device) {
     for (places, count, bytes, route, reason) in [
         ([Gpu, Gpu], 100, 4096, Route::Kernel, "on the device"),
         ([Pinned, Gpu], 1000, 4096, Route::Kernel, "too short"),
-        ([Gpu, Pinned], 2, 5 << 20, Route::CopyEngine, "long runs"),
+        ([Gpu, Pinned], 2, 5 << 20, Route::CopyEngine, "long pieces"),
         ([Gpu, Pinned], 8, 256 << 10, Route::Kernel, "still ahead"),
         ([Gpu, Pinned], 1, 4096, Route::Kernel, "sooner"),
         ([Pageable, Gpu], 4, 4096, Route::CopyEngine, "pageable"),
@@ -197,8 +197,8 @@ pub fn auto_says_what_it_picked(device: &Device) {
     let [src, dst] = [Pinned, Gpu].map(|place| Arena::new(device, place, 512 * 4096));
     let describe =
         |route| device.plan_copy(src.pairs(&dst, &adjacent), &via(route)).unwrap().to_string();
-    assert!(describe(Route::Auto).contains("in 1 run from pinned to device memory: copy_engine"));
-    assert!(describe(Route::Loop).contains("in 512 runs"), "a named route must not merge");
+    assert!(describe(Route::Auto).contains("in 1 piece from pinned to device memory: copy_engine"));
+    assert!(describe(Route::Loop).contains("in 512 pieces"), "a named route must not merge");
 }
 
 /// A pointer for each layer of each block, as an engine lists them, in any order and of any sizes.

@@ -146,7 +146,10 @@ pub fn bad_rows(device: &Device) {
         plan((a.memory(), 16), (b.memory().read_only(), 16), 16, 1),
         "the destination is read-only",
     );
-    assert_refused(plan((a.memory(), 32), (a.at(15, 200), 32), 16, 4), "overlaps the source's run");
+    assert_refused(
+        plan((a.memory(), 32), (a.at(15, 200), 32), 16, 4),
+        "overlaps the source's range",
+    );
     a.assert_untouched();
     b.assert_untouched();
 

@@ -63,7 +63,7 @@ pub fn runs_cross_adjacent_mappings(device: &Device) {
     for route in routes(device, [Place::Device, Place::Pinned]) {
         host.reset();
         let plan = device.plan_copy([second, first], &via(route)).unwrap();
-        assert!(route != Route::CopyEngine || plan.to_string().contains(" in 1 run "), "{plan}");
+        assert!(route != Route::CopyEngine || plan.to_string().contains(" in 1 piece "), "{plan}");
         plan.run().unwrap();
         host.assert_holds(&noise[1..][..2 * PAGE], route);
     }

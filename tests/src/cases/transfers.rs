@@ -144,7 +144,7 @@ pub fn reblocking(device: &Device) {
     work.check(device, DOWN, &Options::new().staging_bytes(1 << 16), "16 to 64");
     let plan = work.transfer().plan(&via(Route::Kernel)).unwrap().to_string();
     assert!(
-        plan.contains(&format!(" in {} runs ", (9 + 1) * 3 * 2 * 2)),
+        plan.contains(&format!(" in {} pieces ", (9 + 1) * 3 * 2 * 2)),
         "each small block, and the tail, must be one run for each head: {plan}"
     );
 }

@@ -153,6 +153,8 @@ def conv2d(
     A given `out` needs only adjacent channels. It runs on `stream`, by default the current one.
     `portable` forces the sm_80 kernels, and `explain` prints which kernel runs, and why.
     """
+    if isinstance(out_dtype, int):  # PyTorch has groups in this position.
+        raise TypeError(f"out_dtype is {out_dtype}, but must be a type; pass groups= by name")
     options = (out_dtype, relu, out, portable, explain, groups)
     arguments = (x, w, bias, stride, padding, dilation, *options)
     if _is_compiling():

@@ -44,13 +44,13 @@ pub fn find(runs: &[Run]) -> Option<Collision> {
 /// Lists every run, for work whose shape alone does not prove it free of overlap. `layers_at` gives
 /// the destination's layers that hold an address.
 pub fn check_copies(copies: &[StridedCopy], layers_at: impl Fn(u64) -> Vec<usize>) -> Result<()> {
-    let what = "the number of runs to check for overlap, where strides interleave or the sides share memory,";
+    let what = "the number of pieces to check for overlap, where strides interleave or the sides share memory,";
     check_range(what, copies.iter().map(StridedCopy::runs).sum(), 0, MAX_LISTED_RUNS)?;
     let runs: Vec<_> =
         copies.iter().flat_map(|copy| (0..copy.runs()).map(|number| copy.run(number))).collect();
     let name = |side: Side, index: usize| {
         let Run { src, dst, bytes } = runs[index];
-        format!("the {side}'s run of {bytes} bytes at {:#x}", [src, dst][side as usize])
+        format!("the {side}'s range of {bytes} bytes at {:#x}", [src, dst][side as usize])
     };
     find(&runs).map_or(Ok(()), |Collision { writer, other, other_side }| {
         let shared = runs[writer].dst.max([runs[other].src, runs[other].dst][other_side as usize]);

@@ -187,7 +187,7 @@ pub fn choose_for_device_tables(
         {
             (
                 Route::Staged,
-                "the host side's ids are known, and its runs are long enough for a copy engine",
+                "the host side's ids are known, and its pieces are long enough for a copy engine",
             )
         }
         (Route::Auto | Route::Kernel, None) => (Route::Kernel, REASON),
@@ -220,22 +220,23 @@ fn pick_on_gpu(options: &Options, traffic: &Traffic, hardware: Hardware) -> (Rou
     if traffic.suits_cpu(options) {
         (
             Route::Staged,
-            "CPU threads move short runs of pageable memory faster than the driver does",
+            "CPU threads move short pieces of pageable memory faster than the driver does",
         )
     } else if traffic.all_kinds().has(MemoryKinds::PAGEABLE) {
         let saves_copies = |staged: Dma| {
             staged.runs * MIN_STAGING_GAIN <= runs && staged.calls() <= direct.calls()
         };
         match !direct.fills_link(bytes, can_batch) && staged.is_some_and(saves_copies) {
-            true => {
-                (Route::Staged, "no kernel can reach pageable memory, and its runs are the longer")
-            }
+            true => (
+                Route::Staged,
+                "no kernel can reach pageable memory, and its pieces are the longer",
+            ),
             false => (Route::CopyEngine, "no kernel can reach pageable memory"),
         }
     } else if !traffic.crosses_link() {
         match (runs, options.max_sms) {
-            (1, None) => (Route::CopyEngine, "it is one contiguous run"),
-            _ => (Route::Kernel, "one launch moves every run on the device"),
+            (1, None) => (Route::CopyEngine, "it is one contiguous range"),
+            _ => (Route::Kernel, "one launch moves every piece on the device"),
         }
     } else if bytes < SMALL_TOTAL {
         (Route::Kernel, "a kernel starts sooner than a copy engine")
@@ -244,15 +245,15 @@ fn pick_on_gpu(options: &Options, traffic: &Traffic, hardware: Hardware) -> (Rou
         && staged.is_none_or(|staged| staged.runs == runs)
         && runs > 1
     {
-        (Route::Kernel, "a kernel is still ahead of a batch of runs this long")
+        (Route::Kernel, "a kernel is still ahead of a batch of pieces this long")
     } else if direct.fills_link(bytes, can_batch) {
-        (Route::CopyEngine, "long runs fill the link without an SM")
+        (Route::CopyEngine, "long pieces fill PCIe without an SM")
     } else if traffic.staging_fills_link(hardware) {
-        (Route::Staged, "the host side's runs are long enough for a copy engine")
+        (Route::Staged, "the host side's pieces are long enough for a copy engine")
     } else if rectangles == Some(1) {
         (Route::CopyEngine, "one 2D copy moves it without an SM")
     } else {
-        (Route::Kernel, "the runs are too short for a copy engine")
+        (Route::Kernel, "the pieces are too short for a copy engine")
     }
 }
 
@@ -267,10 +268,10 @@ fn obstacle(route: Route, traffic: &Traffic, hardware: Option<Hardware>) -> Opti
             Some("no kernel can reach pageable memory; pin or register it")
         }
         (Route::Pitched, _) if traffic.runs > 1 && traffic.rectangles.is_none() => {
-            Some("the runs are not rows at a pitch from their width to 2147483647")
+            Some("the pieces are not rows at a pitch from their width to 2147483647")
         }
         (Route::Staged, _) if traffic.runs != 0 && traffic.staged.is_none() => Some(
-            "it serves copies between the host and the device, in runs of at most a quarter of staging_bytes",
+            "it serves copies between the host and the device, in pieces of at most a quarter of staging_bytes",
         ),
         (Route::Batch, Some(hardware)) => hardware.batch_obstacle(traffic.all_kinds()),
         _ => None,

@@ -173,7 +173,7 @@ impl StridedCopy {
         {
             let extents = Vec::from_iter(extents());
             return Err(Error::overflow(format_args!(
-                "the size of {extents:?} runs of {run_bytes} bytes"
+                "the size of {extents:?} pieces of {run_bytes} bytes"
             )));
         }
         loops.retain(|level| level.extent > 1);

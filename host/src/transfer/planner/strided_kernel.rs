@@ -47,7 +47,7 @@ impl Template {
         budget: Budget,
         program: &mut Program,
     ) -> Result<Self> {
-        check_range("the number of runs for the kernel", copy.runs(), 1, Divisor::MAX.into())?;
+        check_range("the number of pieces for the kernel", copy.runs(), 1, Divisor::MAX.into())?;
         assert!(copy.levels().count() <= MAX_LOOPS, "the kernel would drop a loop");
         let cut = budget.cut(launch_runs, copy.run_bytes)?;
         let mut params = kernel::StridedCopy {

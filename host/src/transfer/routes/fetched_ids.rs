@@ -15,7 +15,7 @@ use crate::types::ids::IdList;
 use crate::{Error, Plan, Result, Route};
 
 pub const REASON: &str =
-    "only a kernel can read ids on the device, unless a run finds its stream idle and fetches them";
+    "only a kernel can read ids on the device, unless the stream is idle and they can be fetched";
 /// Several times what the fetch takes on an idle stream.
 const PATIENCE: Duration = Duration::from_micros(200);
 

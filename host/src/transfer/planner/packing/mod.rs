@@ -209,7 +209,7 @@ impl Work {
                     && obstacle(Route::Staged).is_none()
                     && hardware.is_some_and(|hardware| self.has_long_dmas(kinds, hardware)) =>
             {
-                (Route::Staged, "long DMAs of packed blocks fill the link, and hold no SM")
+                (Route::Staged, "long DMAs of packed blocks fill PCIe, and hold no SM")
             }
             Route::Auto => (Route::Kernel, "one launch reaches both pools"),
             named => (named, "it was asked for"),
