@@ -96,12 +96,8 @@ pub struct Params {
     pub pages: Pages,
     /// Anything but zero is visible.
     pub dense: Broadcast,
-    pub bias: Broadcast,
     pub sinks: Broadcast,
-    /// Of K and V, for each KV head. Where one is absent, `fixed_scales` has it.
-    pub scales: [Broadcast; 2],
     pub list: WorkList,
-    pub split: Split,
     pub packed: PackedMask,
     pub schedule: Schedule,
     /// Query heads for each KV head: the GQA group size.
@@ -121,6 +117,11 @@ pub struct Params {
     /// Whether the diagonal ends at the last key, rather than starts at the first.
     pub is_bottom_right: u32,
     pub is_bf16: u32,
+    // What prefill never reads comes last, since each line of the constant cache costs a miss.
+    pub split: Split,
+    pub bias: Broadcast,
+    /// Of K and V, for each KV head. Where one is absent, `fixed_scales` has it.
+    pub scales: [Broadcast; 2],
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

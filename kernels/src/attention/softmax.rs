@@ -130,8 +130,14 @@ impl Totals {
         let base = self.base.max(sink);
         let of_sink = exp2((sink - base.max(f32::MIN)) * LOG2_E);
         let sum = fma(self.sum, self.factor_for(base), of_sink);
-        let inverse = if sum == 0.0 { 0.0 } else { self.factor_for(base) * reciprocal(sum) };
-        (inverse, fma(log2(sum), LN_2, base))
+        Self { base, sum }.normalise(self.factor_for(base))
+    }
+
+    /// The same with no sink, for weights that must first be multiplied by `factor`.
+    #[inline(always)]
+    fn normalise(self, factor: f32) -> (f32, f32) {
+        let inverse = if self.sum == 0.0 { 0.0 } else { factor * reciprocal(self.sum) };
+        (inverse, fma(log2(self.sum), LN_2, self.base))
     }
 }
 
@@ -153,23 +159,66 @@ impl OnlineSoftmax {
     #[inline(always)]
     pub unsafe fn update<const S: usize>(&mut self, scores: &mut [f32; S], scale: f32) -> [f32; 2] {
         // SAFETY: the same contract.
-        let tops =
-            unsafe { across_rows([0, 1].map(|row| fold_row(scores, row, f32::max)), f32::max) };
-        let rises = [0, 1].map(|row| (tops[row] - self.bases[row]) * scale);
-        self.bases =
-            [0, 1].map(|row| if rises[row] > HEADROOM { tops[row] } else { self.bases[row] });
-        let factors = rises.map(|rise| exp2(if rise > HEADROOM { -rise } else { 0.0 }));
-        // Huge scores that differ at all are far apart, so a power of two, which is exact, will do.
-        let exact = f32::from_bits(scale.to_bits() & 0x7f80_0000);
-        let scales = self.bases.map(|base| if (base * scale).abs() < HUGE { scale } else { exact });
-        // An offset that is finite gives a hidden score a weight of 0.
-        let offsets = [0, 1].map(|row| (-self.bases[row] * scales[row]).min(f32::MAX));
-        for (register, score) in scores.iter_mut().enumerate() {
-            *score = exp2(fma(*score, scales[row_of(register)], offsets[row_of(register)]));
+        unsafe { self.update_ahead::<S, 0>(scores, scale) }
+    }
+
+    /// The same, but the first `AHEAD` weights are computed beside the maxima, in case no base
+    /// moves. That takes as many more registers.
+    ///
+    /// # Safety
+    /// The whole warp calls it.
+    #[inline(always)]
+    pub unsafe fn update_ahead<const S: usize, const AHEAD: usize>(
+        &mut self,
+        scores: &mut [f32; S],
+        scale: f32,
+    ) -> [f32; 2] {
+        let (mut factors, mut offsets) = ([1.0; 2], self.bases.map(|base| -base * scale));
+        let weight = |scores: &[f32; S], offsets: [f32; 2], register: usize| {
+            exp2(fma(scores[register], scale, offsets[row_of(register)]))
+        };
+        let mut ahead: [f32; AHEAD] = array::from_fn(|register| weight(scores, offsets, register));
+        let tops = [0, 1].map(|row| fold_row(scores, row, f32::max));
+        let rise = |top: f32, base: f32| (top - base) * scale;
+        let is_unusual = |row: usize| {
+            (rise(tops[row], self.bases[row]) > HEADROOM) | (offsets[row].abs() >= HUGE)
+        };
+        // SAFETY: the same contract, and the whole warp takes the same branches.
+        unsafe {
+            // Few tiles move a base, and the rest need not wait for the other lanes' maxima.
+            if warp::any(is_unusual(0) | is_unusual(1)) {
+                let tops = across_rows(tops, f32::max);
+                let rises = [0, 1].map(|row| rise(tops[row], self.bases[row]));
+                self.bases = [0, 1]
+                    .map(|row| if rises[row] > HEADROOM { tops[row] } else { self.bases[row] });
+                factors = rises.map(|rise| exp2(if rise > HEADROOM { -rise } else { 0.0 }));
+                offsets = self.bases.map(|base| -base * scale);
+                if warp::any((offsets[0].abs() >= HUGE) | (offsets[1].abs() >= HUGE)) {
+                    self.subtract_huge_bases(scores, &mut offsets);
+                }
+                ahead = array::from_fn(|register| weight(scores, offsets, register));
+            }
         }
+        *scores = array::from_fn(|register| {
+            ahead.get(register).copied().unwrap_or_else(|| weight(scores, offsets, register))
+        });
         self.sums = [0, 1]
             .map(|row| fma(self.sums[row], factors[row], fold_row(scores, row, |a, b| a + b)));
         factors
+    }
+
+    /// Subtracts a base before the scaling if its offset would round too coarsely. Other rows
+    /// are left as they are, so that none depends on its neighbours.
+    #[inline(always)]
+    fn subtract_huge_bases<const S: usize>(&self, scores: &mut [f32; S], offsets: &mut [f32; 2]) {
+        let is_huge = offsets.map(|offset| offset.abs() >= HUGE);
+        // A finite base gives a hidden score a weight of 0.
+        let bases =
+            [0, 1].map(|row| if is_huge[row] { self.bases[row].max(f32::MIN) } else { 0.0 });
+        for (register, score) in scores.iter_mut().enumerate() {
+            *score -= bases[row_of(register)];
+        }
+        *offsets = [0, 1].map(|row| if is_huge[row] { 0.0 } else { offsets[row] });
     }
 
     /// In place of a soft cap, a mask and [`update`](Self::update), if the weights are bf16 and
@@ -219,8 +268,15 @@ impl OnlineSoftmax {
     ) {
         let lane = warp::opaque_lane();
         // SAFETY: the same contract.
-        let (totals, sink) = unsafe { (self.totals(params.scale * LN_2), params.sink(work.head)) };
-        let finished = totals.map(|totals| totals.finish(sink));
+        let totals = unsafe { self.totals(params.scale * LN_2) };
+        let finished = match params.sinks.element_bytes {
+            0 => totals.map(|totals| totals.normalise(1.0)),
+            _ => {
+                // SAFETY: the same contract.
+                let sink = unsafe { params.sink(work.head) };
+                totals.map(|totals| totals.finish(sink))
+            }
+        };
         let inverses = finished.map(|(inverse, _)| inverse);
         if params.log_sum_exp != 0 {
             for (half, &(_, value)) in finished.iter().enumerate() {

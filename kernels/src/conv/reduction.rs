@@ -1,7 +1,8 @@
 //! Split-K on Hopper: the blocks of a cluster add up their accumulators, in the order of their ranks.
 //!
 //! They take half sub-tiles, called shares, in turn. Each block sends its partial sums of a share
-//! to the share's owner by a bulk copy, which needs no fence across the cluster.
+//! to the share's owner by a bulk copy, which needs no fence across the cluster. The owner reads
+//! its own where it staged them.
 
 use core::array;
 
@@ -9,13 +10,16 @@ use cuda_std::thread;
 
 use super::epilogue::{SUBTILE_ACCUMULATORS, SUBTILE_FILTERS, join, share_of_subtile, stage};
 use super::{Output, Tiling};
+use crate::WARP_LANES;
 use crate::common::divisor::Divisor;
 use crate::common::tile::{STAGING_BYTES, WARP_ROWS};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::pipeline::Pipeline;
-use crate::cuda::{cluster, shared, tma, warp};
+use crate::cuda::{cluster, named_barrier, shared, tma, warp};
 
 const SHARE_BYTES: u32 = STAGING_BYTES / 2;
+/// Barrier 0 is the whole block's.
+const CONSUMERS_BARRIER: u32 = 1;
 
 /// Each consumer warp calls [`add_up`](Self::add_up), and the producer [`stand_by`](Self::stand_by).
 pub struct Reduction {
@@ -62,7 +66,7 @@ impl Reduction {
         let (outgoing, shares) = (shared::base() + Tiling::BARRIER_BYTES, warps * per_warp);
         let (incoming, mut inbox) = (outgoing + shares * SHARE_BYTES, Self::inbox());
         let owned = self.splits.div_rem(shares + splits - 1 - self.rank).0;
-        // SAFETY: the same contract. Past a round's barrier, nothing else uses either buffer.
+        // SAFETY: the same contract. Past a round's barriers, nothing else uses either buffer.
         unsafe {
             cluster::arrive();
             let _: [(); 2] = array::from_fn(|round| {
@@ -70,8 +74,11 @@ impl Reduction {
                     return;
                 }
                 cluster::wait();
+                if round != 0 {
+                    named_barrier::sync(CONSUMERS_BARRIER, warps * WARP_LANES);
+                }
                 if thread::thread_idx_x() == 0 {
-                    inbox.fill(owned * splits * SHARE_BYTES);
+                    inbox.fill(owned * (splits - 1) * SHARE_BYTES);
                 }
                 let _: [(); 4] = array::from_fn(|subtile| {
                     if subtile < ACC / SUBTILE_ACCUMULATORS {
@@ -84,9 +91,9 @@ impl Reduction {
                 });
                 tma::fence();
                 warp::sync();
-                if warp::lane() < per_warp {
-                    let share = warp * per_warp + warp::lane();
-                    let owner = self.splits.div_rem(share).1;
+                let share = warp * per_warp + warp::lane();
+                let owner = self.splits.div_rem(share).1;
+                if (warp::lane() < per_warp) & (owner != self.rank) {
                     let places = [
                         outgoing + share * SHARE_BYTES,
                         incoming + (share - owner + self.rank) * SHARE_BYTES,
@@ -94,6 +101,7 @@ impl Reduction {
                     cluster::copy_to_block(owner, places, SHARE_BYTES, inbox.full());
                 }
                 warp::sync();
+                named_barrier::sync(CONSUMERS_BARRIER, warps * WARP_LANES);
                 inbox.wait_until_full();
                 inbox.advance();
 
@@ -101,7 +109,8 @@ impl Reduction {
                 while first + self.rank < shares {
                     let ((row, column, chunks), mut sums) = (share_of_subtile(0), [0.0; 8]);
                     for rank in 0..splits {
-                        let at = incoming + (first + rank) * SHARE_BYTES;
+                        let buffer = if rank == self.rank { outgoing } else { incoming };
+                        let at = buffer + (first + rank) * SHARE_BYTES;
                         let part = join(chunks.map(|chunk| shared::load_chunk(at + chunk)));
                         sums = array::from_fn(|index| sums[index] + part[index]);
                     }

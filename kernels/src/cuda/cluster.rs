@@ -43,8 +43,8 @@ pub fn publish_barriers() {
 /// Starts a copy to the shared memory of block `rank`, which completes on that block's `barrier`.
 ///
 /// # Safety
-/// Both ranges are valid, and they and `bytes` are multiples of 16. Until the barrier completes,
-/// both blocks run and leave the ranges alone.
+/// `rank` is another block's, as PTX requires. Both ranges are valid, and they and `bytes` are
+/// multiples of 16. Until the barrier completes, both blocks run and leave the ranges alone.
 #[inline(always)]
 pub unsafe fn copy_to_block(rank: u32, [src, dst]: [u32; 2], bytes: u32, barrier: u32) {
     // SAFETY: the same contract.

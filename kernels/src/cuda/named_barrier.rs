@@ -2,14 +2,14 @@
 
 use core::arch::asm;
 
-/// Waits at barrier `id` until `THREADS` have waited or arrived there.
+/// Waits at barrier `id` until `threads` have waited or arrived there.
 ///
 /// # Safety
 /// The whole warp calls it, and that many threads do come.
 #[inline(always)]
-pub unsafe fn sync<const THREADS: u32>(id: u32) {
+pub unsafe fn sync(id: u32, threads: u32) {
     // SAFETY: the same contract.
-    unsafe { asm!("bar.sync {}, {};", in(reg32) id, const THREADS, options(nostack)) }
+    unsafe { asm!("bar.sync {}, {};", in(reg32) id, in(reg32) threads, options(nostack)) }
 }
 
 /// Counts at barrier `id` without waiting.
@@ -17,7 +17,7 @@ pub unsafe fn sync<const THREADS: u32>(id: u32) {
 /// # Safety
 /// The whole warp calls it.
 #[inline(always)]
-pub unsafe fn arrive<const THREADS: u32>(id: u32) {
+pub unsafe fn arrive(id: u32, threads: u32) {
     // SAFETY: the same contract.
-    unsafe { asm!("bar.arrive {}, {};", in(reg32) id, const THREADS, options(nostack)) }
+    unsafe { asm!("bar.arrive {}, {};", in(reg32) id, in(reg32) threads, options(nostack)) }
 }

@@ -253,7 +253,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
         shared::wait_for_copies::<0>();
         tma::fence();
         // SAFETY: the module's contract.
-        unsafe { named_barrier::sync::<WARPGROUP_THREADS>(WEIGHTS_BARRIER) }
+        unsafe { named_barrier::sync(WEIGHTS_BARRIER, WARPGROUP_THREADS) }
     }
 
     #[inline(always)]
@@ -294,7 +294,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 let [first, second] = softmax.update(&mut scores, params.scale).map(f32::to_bits);
 
                 // 3. Hand P over, with V's unused rows cleaned.
-                named_barrier::sync::<WARPGROUP_THREADS>(WEIGHTS_BARRIER);
+                named_barrier::sync(WEIGHTS_BARRIER, WARPGROUP_THREADS);
                 for step in 0..S / 8 {
                     shared::store_chunk(
                         self.handed_over(step)[0],

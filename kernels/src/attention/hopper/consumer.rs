@@ -84,20 +84,24 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 };
                 // Three consumers have no registers to spare, and all tiles of one head size must agree.
                 if BF16 && DIM != 64 && is_bounded(params) {
-                    softmax.update_bounded(
-                        scores,
-                        params,
-                        is_masked.then_some(|| block.bits(work, warp, key)),
-                    );
+                    let mask = is_masked.then_some(|| block.bits(work, warp, key));
+                    softmax.update_bounded(scores, params, mask);
                     release(block);
                     return [1.0; 2];
                 }
-                apply_softcap(scores, params);
-                if is_masked {
-                    apply_mask(scores, block.bits(work, warp, key));
+                // Most tiles have neither, and then take one branch.
+                if is_masked | (params.softcap != 0.0) {
+                    apply_softcap(scores, params);
+                    if is_masked {
+                        apply_mask(scores, block.bits(work, warp, key));
+                    }
                 }
                 release(block);
-                softmax.update(scores, params.scale)
+                // Only these tiles have the registers to work ahead.
+                match Self::CONSUMERS < 3 && O <= 64 {
+                    true => softmax.update_ahead::<S, 16>(scores, params.scale),
+                    false => softmax.update(scores, params.scale),
+                }
             };
 
             // 1. Prologue: S = Q Kᵀ for the first tile, then its mask and online softmax.
@@ -215,7 +219,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     unsafe fn ping_pong_wait(warp: u32) {
         if Self::CONSUMERS > 1 {
             // SAFETY: the warpgroup before this one arrives once for each wait.
-            unsafe { named_barrier::sync::<PING_PONG_THREADS>(FIRST_PING_PONG_BARRIER + warp / 4) }
+            unsafe { named_barrier::sync(FIRST_PING_PONG_BARRIER + warp / 4, PING_PONG_THREADS) }
         }
     }
 
@@ -224,7 +228,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         if Self::CONSUMERS > 1 {
             let next = if warp / 4 + 1 == Self::CONSUMERS { 0 } else { warp / 4 + 1 };
             // SAFETY: the module's contract.
-            unsafe { named_barrier::arrive::<PING_PONG_THREADS>(FIRST_PING_PONG_BARRIER + next) }
+            unsafe { named_barrier::arrive(FIRST_PING_PONG_BARRIER + next, PING_PONG_THREADS) }
         }
     }
 }
