@@ -1,4 +1,4 @@
-"""The README's chart: an offload by kvferry, packed and not, beside the engines' own code.
+"""A chart of an offload by kvferry, packed and not, beside the engines' own code.
 
 It times kvferry and a plain copy itself. The engines cannot share a process, so it reads their
 times for the same caches from the folder in which figures.sh left them.
