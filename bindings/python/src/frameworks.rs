@@ -3,6 +3,7 @@
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
 
 /// A module, and a function or a class in it.
 pub struct Helper(&'static str, &'static str, PyOnceLock<Py<PyAny>>);
@@ -32,4 +33,13 @@ impl Helper {
     ) -> PyResult<Bound<'py, PyAny>> {
         self.2.import(py, self.0, self.1)?.call1(arguments)
     }
+}
+
+/// The module of this name if it has been imported, or None.
+// Python code must not read `sys.modules`: torch.compile would walk all of it, and fail if another
+// thread imports meanwhile.
+#[pyfunction]
+pub fn imported<'py>(name: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    MODULES.import(name.py(), "sys", "modules")?.get_item(name)
 }

@@ -33,9 +33,9 @@ mod _native {
     use super::work::{Plan, Work};
     #[pymodule_export]
     use super::{
-        attention::attention, buffer::Buffer, conv::conv2d, held::stop_releasing, pool::Pool,
-        raw::copy_raw, scratch::load_kernels, scratch::release_scratch, scratch::set_staging_bytes,
-        write::write,
+        attention::attention, buffer::Buffer, conv::conv2d, frameworks::imported,
+        held::stop_releasing, pool::Pool, raw::copy_raw, scratch::load_kernels,
+        scratch::release_scratch, scratch::set_staging_bytes, write::write,
     };
 
     #[pymodule_export]

@@ -178,6 +178,42 @@ def test_the_operators_trace_without_a_gpu():
     assert [result.shape for result in results] == shapes and results[3].dtype == torch.float32
 
 
+def test_compiling_survives_imports_by_other_threads():
+    pytest.importorskip("torch", reason="NOT RUN: PyTorch is not installed")
+    run_script(
+        """
+        import gc, sys, types
+
+        import kvferry  # First, so that it must find PyTorch later.
+        import torch
+        from test_pytorch import model
+        from test_write import step_of
+
+        forward, inputs = model(torch, "meta")
+        src, dst, ids = torch.randn(4, 64), torch.zeros(4, 64), torch.tensor([1, 2])
+
+        def move(x):
+            pools = kvferry.Pool(x + 1, "block dim"), kvferry.Pool(dst, "block dim")
+            kvferry.transfer(*pools, ids, [0, 3])
+            return dst * 2
+
+        operators = torch.compile(forward, fullgraph=True, backend="eager")
+        write = torch.compile(
+            step_of(torch, "cpu")[1], fullgraph=True, backend=lambda *_: lambda *_: [None]
+        )
+        transfer = torch.compile(move, backend="eager")
+
+        # The collector interrupts any long walk, as a thread would, but repeatably.
+        late = types.ModuleType("late")
+        gc.callbacks.append(lambda *_: sys.modules.setdefault(f"late{len(sys.modules)}", late))
+        assert operators(*inputs())[0].shape == (2, 4, 96, 64)
+        write(torch.ones(1, 2, 64), torch.tensor([0]))
+        assert transfer(src)[[0, 3]].equal(2 * (src[ids] + 1))
+        gc.callbacks.pop()
+        """
+    )
+
+
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_compiled_gives_the_eager_result(torch, mode):
     forward, inputs = model(torch, "cuda")

@@ -1,6 +1,5 @@
 """`write`, `attention` and `conv2d`: eager, or as PyTorch's operators under `torch.compile`."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,9 +10,13 @@ from ._streams import made_current
 from ._types import Array, Ids
 
 
-def _is_compiling() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
+def _is_compiling(array: Any) -> bool:
+    # Unlike `is_torch`, this can be traced with no graph break.
+    if not hasattr(array, "__torch_function__"):
+        return False
+    import torch
+
+    return bool(torch.compiler.is_compiling())
 
 
 def run(function: Callable[..., Any], arguments: tuple[Any, ...], out: Any, stream: Any) -> Any:
@@ -50,7 +53,7 @@ def write(
     It runs on `stream`, by default the current one. Under `torch.compile` it returns None.
     """
     arguments = (pool, layer, k, v, slots, k_scale, v_scale)
-    if _is_compiling():
+    if _is_compiling(k):
         from . import ops
 
         ops.trace(ops.trace_write, arguments, stream)
@@ -120,7 +123,7 @@ def attention(
     bounds = (max_seqlen_q, max_seqlen_k, key_lengths, block_table)
     extras = (bias, softcap, sinks, k_scale, v_scale, batch_invariant)
     arguments = (*inputs, *bounds, *extras, out, return_lse, portable, explain)
-    if _is_compiling():
+    if _is_compiling(q):
         from . import ops
 
         return ops.trace(ops.trace_attention, arguments, stream)
@@ -157,7 +160,7 @@ def conv2d(
         raise TypeError(f"out_dtype is {out_dtype}, but must be a type; pass groups= by name")
     options = (out_dtype, relu, out, portable, explain, groups)
     arguments = (x, w, bias, stride, padding, dilation, *options)
-    if _is_compiling():
+    if _is_compiling(x):
         from . import ops
 
         return ops.trace(ops.trace_conv2d, arguments, stream)

@@ -2,10 +2,10 @@
 
 import math
 import mmap
-import sys
 from typing import Any
 
 from ._errors import RangeError
+from ._native import imported
 
 _MAX_IDS = 1 << 28
 _DLPACK_ON_GPU = (2, 13)  # CUDA and managed memory
@@ -14,12 +14,12 @@ _USER_DEFINED_DTYPE = 2
 
 
 def is_torch(array: Any) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch is not None and isinstance(array, torch.Tensor)
 
 
 def is_cupy(array: Any) -> bool:
-    cupy = sys.modules.get("cupy")
+    cupy = imported("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
@@ -38,10 +38,10 @@ def export(array: Any) -> tuple[Any, Any]:
         # Unlike __dlpack__, this takes parameters, and tensors on a GPU that is not current.
         # The capsule keeps only the tensor, which `tensor.data = other` parts from its storage.
         try:
-            return sys.modules["torch"].utils.dlpack.to_dlpack(array), array.untyped_storage()
+            return imported("torch").utils.dlpack.to_dlpack(array), array.untyped_storage()
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"the tensor cannot be shared through DLPack: {error}") from error
-    numpy, stream = sys.modules.get("numpy"), None
+    numpy, stream = imported("numpy"), None
     if numpy is not None and isinstance(array, numpy.ndarray):
         # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
         if array.dtype.isbuiltin == _USER_DEFINED_DTYPE:
@@ -64,7 +64,7 @@ def empty(like: Any, shape: list[int], dtype: Any, channels_last: bool) -> Any:
     dtype = like.dtype if dtype is None else dtype
     shape = [shape[0], *shape[2:], shape[1]] if channels_last else shape
     if is_torch(like):
-        dtype = getattr(sys.modules["torch"], dtype, dtype) if isinstance(dtype, str) else dtype
+        dtype = getattr(imported("torch"), dtype, dtype) if isinstance(dtype, str) else dtype
         tensor = like.new_empty(shape, dtype=dtype)
         return tensor.permute(0, 3, 1, 2) if channels_last else tensor
     if not is_cupy(like):
@@ -72,7 +72,7 @@ def empty(like: Any, shape: list[int], dtype: Any, channels_last: bool) -> Any:
             f"an array is of type {type(like).__name__}, but must be PyTorch's or CuPy's"
         )
     with like.device:
-        array = sys.modules["cupy"].empty(shape, dtype)
+        array = imported("cupy").empty(shape, dtype)
     return array.transpose(0, 3, 1, 2) if channels_last else array
 
 

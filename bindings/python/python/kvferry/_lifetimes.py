@@ -7,11 +7,11 @@ other memory is held.
 
 import ctypes
 import functools
-import sys
 import warnings
 from typing import Any
 
 from ._frameworks import is_torch
+from ._native import imported
 
 _GETTERS = ("aoti_torch_get_data_ptr", "aoti_torch_get_storage_size")
 _BUMP_VERSION = "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"
@@ -25,7 +25,7 @@ def _can_be_lent(array: Any) -> bool:
 @functools.cache
 def _spend_the_allocators_warning(gpu: int) -> None:
     """cudaMallocAsync warns once if told of a tensor's own stream, which we cannot know."""
-    torch = sys.modules["torch"]
+    torch = imported("torch")
     if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -36,14 +36,14 @@ def _spend_the_allocators_warning(gpu: int) -> None:
 def _current_stream(_handle: int, gpu: int) -> Any:
     """Remembered by its handle, because PyTorch takes microseconds to build the object."""
     _spend_the_allocators_warning(gpu)
-    return sys.modules["torch"].cuda.current_stream(gpu)
+    return imported("torch").cuda.current_stream(gpu)
 
 
 def record(tensors: list[Any], stream: Any, handle: int, gpu: int) -> bool:
     """Only for PyTorch's own streams: it would use any other after its owner has destroyed it."""
     if stream is None:
         stream = _current_stream(handle, gpu)
-    elif isinstance(stream, sys.modules["torch"].cuda.Stream):
+    elif isinstance(stream, imported("torch").cuda.Stream):
         _spend_the_allocators_warning(gpu)
     else:
         return False
@@ -61,13 +61,13 @@ def lend(arrays: list[Any], stream: Any, handle: int, gpu: int) -> list[bool]:
 
 def mark_written(tensors: list[Any]) -> None:
     """Makes autograd refuse a backward pass that saved what has been overwritten."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+    imported("torch").autograd.graph.increment_version(tensors)
 
 
 @functools.cache
 def _address_of(function: str) -> int:
     """Of a function of PyTorch's, or 0. Through Python, 80 layers take longer than a transfer."""
-    found = getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), function, 0)
+    found = getattr(ctypes.CDLL(imported("torch")._C.__file__), function, 0)
     return ctypes.cast(found, ctypes.c_void_p).value or 0
 
 
@@ -90,7 +90,7 @@ class Watched:
         self.versioned = list({id(t): t.detach() for t in bases if not t.is_inference()}.values())
         self.can_be_lent = all(_can_be_lent(array) for _, array in arrays)
 
-        ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
+        ndarray = getattr(imported("numpy"), "ndarray", ())
         owners = {}
         for name, array in arrays:
             if isinstance(array, ndarray):
@@ -100,7 +100,7 @@ class Watched:
         self.numpy_arrays = list(owners.values())
 
     def is_temporary(self) -> bool:
-        return self.can_be_lent and bool(sys.modules["torch"].cuda.is_current_stream_capturing())
+        return self.can_be_lent and bool(imported("torch").cuda.is_current_stream_capturing())
 
     def moved_numpy_array(self) -> str | None:
         for name, array, place in self.numpy_arrays:

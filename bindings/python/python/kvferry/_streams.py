@@ -1,11 +1,11 @@
 """The streams of PyTorch and CuPy, and raw handles."""
 
 import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from ._frameworks import is_cupy, is_torch
+from ._native import imported
 
 _LEGACY_STREAM = 0
 # Gives PyTorch's current stream on a GPU, once PyTorch has started CUDA.
@@ -36,8 +36,8 @@ def handle(stream: Any, gpu: int, for_cupy: bool) -> int:
 def _current_stream(gpu: int, for_cupy: bool) -> int:
     global _torch_stream
     if for_cupy:
-        return int(sys.modules["cupy"].cuda.get_current_stream(gpu).ptr)
-    torch = sys.modules.get("torch")
+        return int(imported("cupy").cuda.get_current_stream(gpu).ptr)
+    torch = imported("torch")
     if torch is None or not torch.cuda.is_initialized():
         return _LEGACY_STREAM
     # The public call builds a Stream object, which takes longer than the rest of a transfer.
@@ -48,7 +48,7 @@ def _current_stream(gpu: int, for_cupy: bool) -> int:
 def gpu_of(stream: Any) -> int | None:
     """The GPU of `stream` or else PyTorch's current one, if either is known."""
     gpu = getattr(stream, "device_index", getattr(stream, "device_id", -1))
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if gpu == -1 and torch is not None and torch.cuda.is_initialized():
         gpu = torch.cuda.current_device()
     return None if gpu == -1 else int(gpu)
@@ -57,7 +57,7 @@ def gpu_of(stream: Any) -> int | None:
 def made_current(stream: Any, array: Any) -> Any:
     """A context in which the framework of `array` allocates and copies on `stream`."""
     if is_torch(array) and array.is_cuda:
-        cuda, raw = sys.modules["torch"].cuda, handle(stream, array.device.index, False)
+        cuda, raw = imported("torch").cuda, handle(stream, array.device.index, False)
         if isinstance(stream, cuda.Stream):
             return cuda.stream(stream)
         if raw == _LEGACY_STREAM:
@@ -65,5 +65,5 @@ def made_current(stream: Any, array: Any) -> Any:
         return cuda.stream(cuda.ExternalStream(raw, array.device))
     if is_cupy(array):
         raw = handle(stream, array.device.id, True)
-        return sys.modules["cupy"].cuda.ExternalStream(raw, array.device.id)
+        return imported("cupy").cuda.ExternalStream(raw, array.device.id)
     return contextlib.nullcontext()
