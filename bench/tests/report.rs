@@ -152,7 +152,8 @@ fn a_browser_draws_every_chart_and_runs_nothing() {
         .arg(format!("--user-data-dir={}/profile", folder.path().display()));
     browser.arg("--dump-dom").arg(format!("file://{}", path.display()));
     let (dom, _) = finish(browser, 0);
-    assert!(dom.contains("found|kvferry report|0|10|3"), "{dom:.2000}");
+    let found = dom.split_once("<body>").map_or(&*dom, |(_, body)| body);
+    assert!(found.starts_with("found|kvferry report|0|11|3<"), "{found:.2000}");
 }
 
 #[test]
