@@ -15,11 +15,11 @@ mod mask;
 mod mask_check;
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
 mod naive;
-#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
-mod pack;
 mod params;
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
 mod portable;
+#[cfg(all(target_arch = "nvptx64", feature = "decode"))]
+mod prepare;
 #[cfg(target_arch = "nvptx64")]
 pub mod softmax;
 mod tiling;
@@ -116,9 +116,7 @@ pub const NAIVE: [Entry; 3] = [
 
 pub const PORTABLE_MODULE: Module = Module {
     name: "attention",
-    entries: &crate::entries_of!(
-        PORTABLE, PREPARE, LIST_WORK, CHECK_MASK, NAIVE[0], NAIVE[1], NAIVE[2]
-    ),
+    entries: &crate::entries_of!(PORTABLE, CHECK_MASK, NAIVE[0], NAIVE[1], NAIVE[2]),
     builds: Builds::Portable,
     is_unrolled: true,
 };

@@ -161,6 +161,13 @@ impl View {
 }
 
 impl Params {
+    /// Whether [`work_tiles`](Self::work_tiles) and [`work_tile`](Self::work_tile) read memory.
+    #[inline(always)]
+    pub fn work_tiles_read_tables(&self) -> bool {
+        let has_table = |lengths: &Lengths| lengths.integers.table.is_present();
+        (self.list.address != 0) | has_table(&self.queries) | has_table(&self.keys)
+    }
+
     #[inline(always)]
     pub fn work_tiles(&self, reader: impl Reader) -> u32 {
         match self.list.address {

@@ -135,7 +135,8 @@ impl Prefill {
             params.schedule = Schedule::new(1, heads, row_tiles, 1);
             let (rows, sms) = (Divisor::new(rows), hardware.sms);
             params.list = WorkList { address: workspace, rows, short_queries, sms, unused: 0 };
-            checked.computation.launch(LIST_WORK, &params, batch.div_ceil(HELPER_WARPS).min(sms));
+            let blocks = batch.div_ceil(HELPER_WARPS).min(sms);
+            checked.computation.launch(LIST_WORK, &params, blocks).uses_pdl = hardware.has_bulk;
         } else {
             let what = "the most queries in a sequence, with no workspace to list the work in,";
             check_range(what, checked.likely_queries(), 0, queries)?;
@@ -151,7 +152,8 @@ impl Prefill {
             let [bits, flags, _] = self.workspace_ends().map(|end| workspace + end as u64);
             params.packed = PackedMask { bits, flags, key_tiles, row_tiles };
             let blocks = self.mask_tiles.iter().product::<usize>().max(1);
-            checked.computation.launch(PREPARE, &params, blocks as u32);
+            checked.computation.launch(PREPARE, &params, blocks as u32).uses_pdl =
+                hardware.has_bulk;
         }
 
         let work_tiles = params.schedule.work_tiles;

@@ -22,7 +22,7 @@ mod tiling;
 pub use split::{Piece, Row, Share, Split};
 pub use tiling::{MlaMemory, Tiling, WARPS};
 
-use super::{HELPER_THREADS, HopperParams, Params};
+use super::{HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
 use crate::WARP_LANES;
 use crate::common::tile::WARPGROUP_THREADS;
 use crate::manifest::{Builds, Entry, Module};
@@ -79,9 +79,10 @@ pub const MLA: [Entry; 2] = [
 /// which halves its registers, so that it can wait on an SM beside a block of the decode kernel.
 pub const MERGE: Entry = Entry::new::<Params>("kvferry_attention_merge", 2 * HELPER_THREADS, 0);
 
+/// Prefill's two helpers are here too, since they need a build for sm_90 to use PDL.
 pub const MODULE: Module = Module {
     name: "decode",
-    entries: &crate::entries_of!(VARIANTS, MERGE),
+    entries: &crate::entries_of!(VARIANTS, MERGE, PREPARE, LIST_WORK),
     builds: Builds::Both,
     is_unrolled: true,
 };

@@ -11,7 +11,7 @@ use crate::attention::{MASK_KEYS, WorkTile};
 use crate::common::tile::{
     Descriptor, ROW_BYTES, STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS,
 };
-use crate::cuda::{named_barrier, shared, warp, wgmma};
+use crate::cuda::{named_barrier, pdl, shared, warp, wgmma};
 
 /// Each ping-pong barrier joins two warpgroups. Barrier 0 is the whole block's.
 const PING_PONG_THREADS: u32 = 2 * WARPGROUP_THREADS;
@@ -38,6 +38,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                     self.attend(&work, warp, tiles, &mut out, &mut softmax);
                 }
                 // 7. Epilogue.
+                pdl::follow_earlier_kernels();
                 let staging = shared::base() + Self::MEMORY.staging + warp * STAGING_BYTES;
                 softmax.epilogue::<BF16, O>(
                     &out,

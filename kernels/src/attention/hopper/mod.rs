@@ -66,7 +66,7 @@ pub unsafe fn run<
             messages: pipeline(3, MESSAGE_STAGES),
             cleaning: pipeline(4, 1),
         };
-        // 1. Prologue: initialise the pipelines, and wait for the kernel before (PDL).
+        // 1. Prologue: initialise the pipelines, while the kernel before still runs (PDL).
         block.set_up();
         // 2. Split into the producer and the consumers, whose steps have their own files.
         block.take_role();
@@ -123,7 +123,11 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             }
         }
         thread::sync_threads();
-        pdl::follow_earlier_kernels();
+        // The first work tile misses in the instruction and constant caches. So unless it comes
+        // from a table, each role finds it first, and waits just before it touches global memory.
+        if self.params.work_tiles_read_tables() {
+            pdl::follow_earlier_kernels();
+        }
     }
 
     #[inline(always)]

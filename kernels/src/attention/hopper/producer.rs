@@ -8,7 +8,7 @@ use super::{Block, clean};
 use crate::WARP_LANES;
 use crate::attention::{MASK_KEYS, View, WorkTile};
 use crate::common::tile::{ATOM_COLUMNS, ROW_BYTES, TENSOR_MAP_BYTES};
-use crate::cuda::{memory, shared, tma, warp};
+use crate::cuda::{memory, pdl, shared, tma, warp};
 
 impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
     Block<'_, BF16, ROWS, S, O, DIM>
@@ -59,6 +59,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         mut load: impl FnMut(&mut Self, u32, (u32, u32)),
     ) {
         let (params, tiles) = (self.params, self.candidate_tiles(work));
+        pdl::follow_earlier_kernels();
         let visit = |first: u32, mut visible: u32| {
             while visible != 0 {
                 let key = (first + visible.trailing_zeros()) * Self::KEYS;
@@ -131,6 +132,9 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             while number < work_tiles {
                 // 1. Count the tiles of keys that are not wholly masked.
                 let (work, mut count) = (params.work_tile(number, ROWS, self.reader), 0);
+                if params.is_dense() {
+                    pdl::follow_earlier_kernels();
+                }
                 Self::for_visible_tiles(
                     params,
                     &work,
@@ -239,6 +243,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 let (outer, token) =
                     self.params.q.coordinates(work.batch, work.query_start, work.first_row);
                 self.queries.wait_until_empty();
+                pdl::follow_earlier_kernels();
                 if warp::lane() == 0 {
                     self.queries.fill(Self::TILING.query_bytes());
                     for atom in 0..Self::ATOMS {

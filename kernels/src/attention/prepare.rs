@@ -5,7 +5,7 @@ use cuda_std::thread;
 use super::mask::ones;
 use super::work_tile::GpuReader;
 use super::{Broadcast, MASK_KEYS, MASK_ROWS, Params, bits_by_lane};
-use crate::cuda::{memory, warp};
+use crate::cuda::{memory, pdl, warp};
 
 /// Keys that each thread packs.
 const KEYS: u32 = 32;
@@ -13,6 +13,7 @@ const KEYS: u32 = 32;
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tables: u64) {
     let (block, thread) = (thread::block_idx_x(), thread::thread_idx_x());
+    pdl::follow_earlier_kernels();
     // SAFETY: the host passes a checked plan, and a block for each tile of its packed mask.
     unsafe {
         memory::store::<32>(params.counter, 0, params.counter != 0 && block == 0 && thread == 0);
@@ -46,6 +47,7 @@ unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tabl
 
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_attention_list_work(params: Params, own_tables: u64) {
+    pdl::follow_earlier_kernels();
     // SAFETY: the host passes a checked plan, whose workspace has room for the list.
     unsafe {
         params.list_work(warp::index_in_grid(), GpuReader::new(own_tables), |address, entry| {
