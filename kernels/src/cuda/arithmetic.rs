@@ -40,3 +40,10 @@ pub fn permute<const SELECTOR: u32>(low: u32, high: u32) -> u32 {
     }
     bytes
 }
+
+/// At the top of a loop, stops ptxas from unrolling it.
+#[inline(always)]
+pub fn no_unroll() {
+    // SAFETY: it is only a hint.
+    unsafe { asm!(r#".pragma "nounroll";"#, options(nomem, nostack)) }
+}

@@ -10,7 +10,10 @@ macro_rules! entries {
         unsafe extern "ptx-kernel" fn $name(params: Packing, own_tables: u64) {
             // SAFETY: the host passes a checked plan and the address of its tables.
             let tables = unsafe { GpuTables::new(own_tables) };
-            $body(&params, warp::index_in_grid(), &mut tables.warp(), &tables);
+            let (number, warps) = warp::index_in_grid();
+            // SAFETY: the whole warp is here. A uniform number saves registers.
+            let place = (unsafe { warp::uniform(number) }, warps);
+            $body(&params, place, &mut tables.warp(), &tables);
         }
     )*};
 }

@@ -40,18 +40,21 @@ pub const fn tile_bytes(codec: u32, is_keys: bool) -> u32 {
 pub const WINDOW_OFFSET: u32 = 1536;
 
 pub const MAX_THREADS: u32 = 512;
+/// The kernels wait for memory, so these cap their registers to let more warps onto an SM.
+const LAUNCH_BOUND: u32 = 768;
+const LOSSLESS_LAUNCH_BOUND: u32 = 640;
 
 const ENTRIES: [Entry; 10] = [
-    Entry::new::<Packing>("kvferry_pack_lossless", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_unpack_lossless", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_pack_int8_f16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_unpack_int8_f16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_pack_int8_bf16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_unpack_int8_bf16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_pack_int4_f16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_unpack_int4_f16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_pack_int4_bf16", MAX_THREADS, 0),
-    Entry::new::<Packing>("kvferry_unpack_int4_bf16", MAX_THREADS, 0),
+    Entry::new::<Packing>("kvferry_pack_lossless", LOSSLESS_LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_unpack_lossless", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_pack_int8_f16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_unpack_int8_f16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_pack_int8_bf16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_unpack_int8_bf16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_pack_int4_f16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_unpack_int4_f16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_pack_int4_bf16", LAUNCH_BOUND, 0),
+    Entry::new::<Packing>("kvferry_unpack_int4_bf16", LAUNCH_BOUND, 0),
 ];
 
 pub const MODULE: Module =

@@ -192,17 +192,18 @@ impl Packing {
     fn read_plain(&self, memory: &mut impl Global, tile: &Tile, absent: u32) -> PerLane<Rows> {
         each(|_, lane| {
             if self.has_vectors != 0 {
-                return from_fn(|row| {
-                    let (address, exists) = self.element(tile, lane, row, 0);
-                    memory
-                        .read_vector(address, exists)
-                        .map(|pair| if exists { pair } else { absent * 0x1_0001 })
-                });
+                // All four loads are in flight before the first is used.
+                let places: [_; 4] = from_fn(|row| self.element(tile, lane, row, 0));
+                let rows = places.map(|(address, exists)| memory.read_vector(address, exists));
+                let fill = |row: usize| if places[row].1 { 0 } else { absent * 0x1_0001 };
+                return from_fn(|row| rows[row].map(|pair| pair | fill(row)));
             }
             // A real loop, which shifts each element in, takes no more registers than vectors do.
             let mut pairs = [0; 16];
             let mut next = 0;
             while next < rolled(16) {
+                #[cfg(target_arch = "nvptx64")]
+                crate::cuda::arithmetic::no_unroll();
                 let [low, high] = [0, 1].map(|half| {
                     let (address, exists) = self.element(tile, lane, next / 4, next % 4 * 2 + half);
                     memory.read::<16>(address, exists) | if exists { 0 } else { absent }
@@ -227,6 +228,8 @@ impl Packing {
             let mut pairs: [_; 16] = from_fn(|at| rows[own][at / 4][at % 4]);
             let mut next = 0;
             while next < rolled(16) {
+                #[cfg(target_arch = "nvptx64")]
+                crate::cuda::arithmetic::no_unroll();
                 for half in 0..2 {
                     let (address, exists) = self.element(tile, lane, next / 4, next % 4 * 2 + half);
                     memory.write::<16>(address, pairs[0] >> (16 * half), exists);
