@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::packed_pool::Packed;
-use super::planner::packing::{self, Target};
+use super::planner::packing::{self, Blocks, Target};
 use super::planner::request::Request;
 use super::planner::route::{self, Choice};
 use super::routes::packed_cpu::PackedCpu;
@@ -82,8 +82,9 @@ pub fn plan(
             let own_limit = || work.max_sms(kinds, device.hardware()?);
             let max_sms = options.max_sms.or_else(own_limit);
             let (mut program, stages) = work.program(Target::Kernel, max_sms);
+            let blocks = Blocks::for_kernel_route(max_sms);
             for stage in stages {
-                program.launches.extend(stage.launches(0..work.pairs, 0, max_sms));
+                program.launches.extend(stage.launches(0..work.pairs, 0, blocks));
                 program.layer_ends.extend(request.by_layer.then_some(program.launches.len()));
             }
             Plan::with_kernels(device, summary, program)?

@@ -19,6 +19,9 @@ use crate::{Error, Result, Route, Stream};
 const GROUP: usize = 1024;
 /// An idle engine waits for the first group, so that is small.
 const FIRST_GROUP: usize = 32;
+const FIRST_GROUP_BYTES: u64 = 1 << 20;
+/// Each later group may have this many times the bytes of the one before, which hides preparing it.
+const GROUP_GROWTH: u64 = 4;
 /// A DMA to the host that starts off such a boundary runs at 0.85 of the speed for all its length.
 const HOST_ALIGNMENT: u64 = 256;
 
@@ -96,6 +99,8 @@ impl Engine {
         let (mut group, mut result) = (Vec::new(), Ok(()));
         let most = if *call == Route::Batch { GROUP } else { 1 };
         let mut group_runs = if self.follows_others { most } else { most.min(FIRST_GROUP) };
+        let mut group_bytes = if self.follows_others { u64::MAX } else { FIRST_GROUP_BYTES };
+        let mut held_bytes = 0;
         let may_align = self.route == Route::CopyEngine
             && self.sides.each_ref().map(|side| side.kinds)
                 == [MemoryKinds::DEVICE, MemoryKinds::PINNED];
@@ -115,10 +120,12 @@ impl Engine {
             ] {
                 self.split(run, |piece| group.push(piece));
             }
-            if group.len() >= group_runs {
+            held_bytes += bytes;
+            if group.len() >= group_runs || held_bytes >= group_bytes {
                 result = result.clone().and_then(|()| send(&group));
                 group.clear();
-                group_runs = most;
+                group_bytes = group_bytes.max(held_bytes).saturating_mul(GROUP_GROWTH);
+                (group_runs, held_bytes) = (most, 0);
             }
         });
         result.and_then(|()| if group.is_empty() { Ok(()) } else { send(&group) })

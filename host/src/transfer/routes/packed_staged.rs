@@ -13,7 +13,7 @@ use crate::device::staging_buffers::SharedStaging;
 use crate::device::state::Gpu;
 use crate::exec::executor::{Executor, Queue};
 use crate::exec::tables::Tables;
-use crate::transfer::planner::packing::{Stage, Target, Work};
+use crate::transfer::planner::packing::{Blocks, Stage, Target, Work};
 use crate::types::memory_kind::MemoryKinds;
 use crate::{Options, Result, Route, Stream};
 
@@ -28,7 +28,7 @@ pub struct PackedStaged {
     stages: Vec<Stage>,
     tables: Tables,
     host: Location,
-    max_sms: Option<u32>,
+    blocks: Blocks,
     shared: Arc<SharedStaging>,
     substitute: Option<Arc<Substitute>>,
 }
@@ -49,7 +49,7 @@ impl PackedStaged {
         Ok(Self {
             tables: Tables::new(gpu, &mut program)?,
             shared: gpu.shared.staging.get(gpu.context(), options.staging_buffer_bytes())?,
-            max_sms: options.max_sms,
+            blocks: Blocks::for_staged_route(options.max_sms, gpu.hardware()),
             gpu,
             work,
             stages,
@@ -130,7 +130,7 @@ impl Pipeline for PackedStaged {
         address: u64,
         tables: &[u8],
     ) -> Result<()> {
-        stage.launches(pairs.clone(), address, self.max_sms).try_for_each(|launch| {
+        stage.launches(pairs.clone(), address, self.blocks).try_for_each(|launch| {
             // SAFETY: the same contract, and the chunk fits the buffer.
             unsafe { stream.launch_planned(self.gpu.function(launch.entry)?, &launch, tables) }
         })

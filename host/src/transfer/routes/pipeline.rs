@@ -53,7 +53,7 @@ pub unsafe fn enqueue(
     queue: &Queue,
 ) -> Result<Route> {
     // SAFETY: the same contract.
-    let through = |staging: &StagingBuffers| unsafe { enqueue_through(work, queue, staging) };
+    let through = |staging: &StagingBuffers| unsafe { enqueue_through(work, gpu, queue, staging) };
     if queue.is_capturing {
         // A replay cannot take turns with the shared buffers' users, so the graph gets its own.
         let buffer_bytes = work.buffer_bytes_for(GRAPH_BUFFER_BYTES);
@@ -73,15 +73,25 @@ pub unsafe fn enqueue(
 /// As for [`enqueue`].
 unsafe fn enqueue_through(
     work: &impl Pipeline,
+    gpu: Gpu,
     queue: &Queue,
     staging: &StagingBuffers,
 ) -> Result<Route> {
-    let queued = queue.fork(&staging.kernels, &staging.fork_event, || {
-        // SAFETY: the same contract.
-        work.tables().with(&Queue { stream: &staging.kernels, ..*queue }, |tables| unsafe {
-            enqueue_chunks(work, queue, staging, tables)
+    let enqueue_on = |queue: &Queue| {
+        queue.fork(&staging.kernels, &staging.fork_event, || {
+            // SAFETY: the same contract.
+            work.tables().with(&Queue { stream: &staging.kernels, ..*queue }, |tables| unsafe {
+                enqueue_chunks(work, queue, staging, tables)
+            })
         })
-    });
+    };
+    // The legacy stream takes no batch, and to leave it once is quicker than for each chunk.
+    let queued = if queue.stream.is_legacy() {
+        let (stream, event) = &*gpu.shared.side_stream.lock();
+        queue.fork(stream, event, || enqueue_on(&Queue { stream, ..*queue }))
+    } else {
+        enqueue_on(queue)
+    };
     // A chunk that failed halfway left no event to keep the next user out of its buffer.
     queued.map(|()| Route::Staged).inspect_err(|_| queue.drain(queue.stream))
 }

@@ -12,11 +12,13 @@ use super::Work;
 use super::sections::{Group, Kind};
 use crate::exec::program::{Program, Report};
 use crate::types::ids::{IdList, Unit};
-use crate::types::launch::{Grid, Launch};
+use crate::types::launch::{Grid, Hardware, Launch};
 use crate::types::memory::Base;
 
 /// Small blocks let an SM take as many warps as its registers allow.
 const UNCAPPED_THREADS: u32 = 128;
+/// Beside a model, blocks that each take many tiles cost it less than a block for every few tiles.
+const STAGED_BLOCKS_PER_SM: u32 = 8;
 /// Up to this many tiles, reading the tables across the link is quicker than uploading them.
 const MAX_TILES_WITHOUT_UPLOAD: u64 = 1024;
 
@@ -35,6 +37,30 @@ pub enum Target {
 impl Target {
     fn address(self, base: &Base) -> u64 {
         if self == Self::Cpu { base.address } else { base.for_kernels() }
+    }
+}
+
+/// The threads in each block of a launch, and the most blocks.
+#[derive(Clone, Copy)]
+pub struct Blocks {
+    threads: u32,
+    most: u32,
+}
+
+impl Blocks {
+    pub fn for_kernel_route(max_sms: Option<u32>) -> Self {
+        Self::within(max_sms, u32::MAX)
+    }
+
+    pub fn for_staged_route(max_sms: Option<u32>, hardware: Hardware) -> Self {
+        Self::within(max_sms, STAGED_BLOCKS_PER_SM * hardware.sms)
+    }
+
+    fn within(max_sms: Option<u32>, most_small_blocks: u32) -> Self {
+        match max_sms {
+            Some(most) => Self { threads: MAX_THREADS, most },
+            None => Self { threads: UNCAPPED_THREADS, most: most_small_blocks },
+        }
     }
 }
 
@@ -72,12 +98,10 @@ impl Stage {
         &self,
         pairs: Range<usize>,
         buffer: u64,
-        max_sms: Option<u32>,
+        Blocks { threads, most }: Blocks,
     ) -> impl Iterator<Item = Launch> {
         self.kernels(pairs, buffer).map(move |kernel| {
-            let threads = if max_sms.is_some() { MAX_THREADS } else { UNCAPPED_THREADS };
-            let blocks =
-                kernel.tiles.div_ceil(threads / WARP_LANES).min(max_sms.unwrap_or(u32::MAX));
+            let blocks = kernel.tiles.div_ceil(threads / WARP_LANES).min(most);
             Launch::new(kernel.entry(), &kernel, Grid { blocks, threads, shared_bytes: 0 })
         })
     }

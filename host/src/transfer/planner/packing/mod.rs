@@ -6,7 +6,7 @@ mod sections;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-pub use launches::{Stage, Target};
+pub use launches::{Blocks, Stage, Target};
 use sections::Group;
 
 use super::ids::{self, HostIds};
@@ -28,7 +28,7 @@ const SMALL_STAGED_TOTAL: u64 = 16 << 20;
 const LONG_DMAS: [u64; 2] = [128 << 10, 2 << 20];
 /// A warp has one tile in flight, so it takes this many SMs to fill the link.
 const LINK_SMS: u32 = 16;
-/// Work up to this size is over in microseconds, so it gets a warp for each tile.
+/// Work up to this size is over in microseconds, so it may have every SM.
 const UNCAPPED_BYTES: u64 = 4 << 20;
 
 /// A packed pool, as the planner sees it.
@@ -137,10 +137,12 @@ impl Work {
         self.sizes().map(|(bytes, _)| bytes).sum()
     }
 
-    /// The most SMs for the kernel route.
+    /// The most SMs for the kernel route. With a limit, blocks are large, so that few of them read
+    /// the tables across the link.
     pub fn max_sms(&self, kinds: [MemoryKinds; 2], hardware: Hardware) -> Option<u32> {
-        let crosses_link = kinds[0].and(kinds[1]).has_host() && self.bytes() > UNCAPPED_BYTES;
-        crosses_link.then(|| link_sms(hardware, LINK_SMS))
+        let sms =
+            if self.bytes() > UNCAPPED_BYTES { link_sms(hardware, LINK_SMS) } else { hardware.sms };
+        kinds[0].and(kinds[1]).has_host().then_some(sms)
     }
 
     /// Why it cannot be staged, if it cannot.
