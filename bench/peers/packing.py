@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from caches import PAGE_TOKENS, Llama, share
-from neighbours import Model, neighbours
+from neighbours import ROUNDS, Model, neighbours
 
 import kvferry
 
@@ -91,7 +91,8 @@ def beside(model: Model, llama: Llama, host: kvferry.Pool, **options: Any) -> st
         ours = model.beside(functools.partial(move, llama, host, is_load, slice(None), **options))
         return [first / second for first, second in zip(plain, ours, strict=True)]
 
-    rounds = [ratios(False) + ratios(True) for _ in range(3)]
+    # The GPU reaches its power limit during the first round, which would favour whatever ran first.
+    _, *rounds = (ratios(False) + ratios(True) for _ in range(1 + ROUNDS))
     medians = map(statistics.median, zip(*rounds, strict=True))
     return "the matmul {0:.2f}, {2:.2f}; the transfer {1:.2f}, {3:.2f}".format(*medians)
 
