@@ -219,3 +219,24 @@ def test_bad_arguments(torch):
 def test_host_arrays_are_refused():
     with pytest.raises(ValueError, match="q is on the host, but must be on a GPU"):
         kvferry.attention(*np.zeros((3, 1, 1, 1, 8), np.float16))
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_reads_what_the_attention_before_it_wrote(torch, name, has_lengths):
+    """The first call is long and leaves SMs idle, on which the second starts before it ends."""
+    first, between = normal(torch, 1, 1, 512, 128), normal(torch, 1, 1, 512, 128)
+    long = normal(torch, 1, 1, 32_768, 128)
+    positive, keys = long.abs(), 128 if name == "mask" else 512
+    operands = {"q": first, "k": long[:, :, :keys], "v": long[:, :, -keys:], name: between}
+    if has_lengths:
+        operands["key_lengths"] = torch.tensor([keys - 5], dtype=torch.int32, device="cuda")
+    kvferry.attention(first, long, positive, out=between)
+    torch.cuda.synchronize()
+    expected, graph = kvferry.attention(**operands), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        between.zero_()
+        kvferry.attention(first, long, positive, out=between)
+        found = kvferry.attention(**operands)
+    graph.replay()
+    assert found.equal(expected)
