@@ -32,9 +32,10 @@ const SUITES: [(&str, &str); 7] = [
     ("lmcache==0.5.7.post1 --no-deps", "tests/engines/test_lmcache.py"),
 ];
 
-/// The folders that a suite imports from.
+/// The folders that a suite imports from. transformers takes the newest NumPy, which numba may
+/// refuse, so the one that came with numba is found first.
 fn folders(engine: &str) -> Result<Vec<PathBuf>> {
-    [engine, TRANSFORMERS, IMPORTS, BARE_IMPORTS].into_iter().map(tools::pip_install).collect()
+    [engine, IMPORTS, TRANSFORMERS, BARE_IMPORTS].into_iter().map(tools::pip_install).collect()
 }
 
 pub fn install() -> Result<()> {
