@@ -2,7 +2,6 @@
 
 The cache of a prefix is packed and unpacked once. The next tokens are then scored against it, and
 against the cache as it was, in f32. The texts are prose and code from Python's own library.
-It needs transformers 5.27 or later.
 """
 
 import argparse
@@ -27,9 +26,8 @@ TEXTS = [
 
 def prefill(model: Any, tokens: Any) -> Any:
     """`[layer, kv, head, token, dim]`."""
-    cache = transformers.DynamicCache()
-    model(tokens, cache=cache)
-    return torch.stack([torch.cat([each.keys, each.values]) for each in cache.layers]).bfloat16()
+    layers = model(tokens).past_key_values.layers
+    return torch.stack([torch.cat([layer.keys, layer.values]) for layer in layers]).bfloat16()
 
 
 def through(codec: str, kv: Any) -> tuple[Any, int]:
@@ -46,7 +44,7 @@ def predict(model: Any, kv: Any, tokens: Any) -> Any:
     cache = transformers.DynamicCache()
     for layer, (keys, values) in enumerate(kv.float()):
         cache.update(keys[None], values[None], layer)
-    return model(tokens, cache=cache).logits[0].log_softmax(-1)
+    return model(tokens, past_key_values=cache).logits[0].log_softmax(-1)
 
 
 def main() -> None:
