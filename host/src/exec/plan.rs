@@ -38,7 +38,7 @@ pub struct Plan<'a> {
     summary: Summary,
     /// The last launch's grid, and the bytes of the plan's own tables.
     launch: Option<(Grid, usize)>,
-    /// The pools' tables of addresses, which its kernels read.
+    /// The pools' tables of addresses. A run on any route may turn to a kernel, which reads them.
     pool_tables: Vec<Arc<TableHandle>>,
     pub(crate) executor: Arc<dyn Executor>,
     /// Set if it is one layer of the executor's work.
@@ -77,8 +77,7 @@ impl Plan<'_> {
     }
 
     pub(crate) fn keeping(self, pool_tables: Vec<Arc<TableHandle>>) -> Self {
-        let has_kernels = matches!(self.route(), Route::Kernel | Route::Staged);
-        if has_kernels { Self { pool_tables, ..self } } else { self }
+        Self { pool_tables, ..self }
     }
 
     pub(crate) fn with_executor(

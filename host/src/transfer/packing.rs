@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::packed_pool::Packed;
+use super::placement::Placement;
 use super::planner::packing::{self, Blocks, Target};
 use super::planner::request::Request;
 use super::planner::route::{self, Choice};
@@ -44,10 +45,20 @@ pub fn plan(
 ) -> Result<Plan<'static>> {
     options.check()?;
     packing::check_request(&request)?;
+    let placements = [pools[0].placement()?, pools[1].placement()?];
+    plan_placed(pools, placements, request, options)
+}
+
+/// A substitute route is planned on the same placements, whose tables the first plan keeps.
+fn plan_placed(
+    pools: [Pool<'static>; 2],
+    placements: [Arc<Placement>; 2],
+    request: Request,
+    options: &Options,
+) -> Result<Plan<'static>> {
     let (device, packed_side) = (pools[0].device(), usize::from(pools[1].codec().is_some()));
     let Packed { format, members, .. } =
         pools[packed_side].inner.packed.as_deref().expect("one is packed");
-    let placements = [pools[0].placement()?, pools[1].placement()?];
     if placements.iter().any(|side| side.location.has_holes) {
         let expected = "mapped throughout to pack or unpack";
         return Err(Error::invalid("a pool's memory", "partly unmapped", expected));
@@ -93,8 +104,10 @@ pub fn plan(
             let other = route::substitute(route, kinds, false, options)
                 .filter(|other| other.route == Route::Kernel);
             let substitute = other.map(|options| {
-                let pools = pools.clone();
-                Substitute::new(move || plan(pools.clone(), request.clone(), &options))
+                let (pools, placements) = (pools.clone(), placements.clone());
+                Substitute::new(move || {
+                    plan_placed(pools.clone(), placements.clone(), request.clone(), &options)
+                })
             });
             let (gpu, host) = (device.gpu()?, placements[packed_side].location.clone());
             let staged = Arc::new(PackedStaged::new(gpu, work, host, options, substitute.clone())?);

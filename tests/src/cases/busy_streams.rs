@@ -1,9 +1,9 @@
 //! Work beside other streams' work, none of which it may wait for.
 
 use kvferry::validate::PoolSpecimen;
-use kvferry::{Device, Error, Ids, Options, Plan, Route, Shape, Stream, order};
+use kvferry::{Device, Error, Ids, Layout, Options, Plan, Route, Shape, Stream, order};
 
-use crate::support::pools::{Move, pool};
+use crate::support::pools::{Move, SMALL, pool};
 use crate::support::raw::{Stall, promptly};
 use crate::support::{Arena, Place, scattered, upload, via};
 
@@ -44,6 +44,32 @@ pub fn a_short_load_overtakes_queued_dmas(device: &Device) {
     beside_stalled(device, &[&queued], || assert_eq!(plan.run(), Ok(Route::Kernel)));
     work.trial().verify(|| plan.run()).unwrap();
     assert_eq!(plan.run(), Ok(Route::Staged));
+}
+
+pub fn an_overtaking_load_has_the_tables_of_pools_that_are_gone(device: &Device) {
+    // Over 160 parts that are unevenly spaced, so that a kernel needs the table of their addresses.
+    let shape = Shape::mla(1, 170, 1, 4 << 20);
+    let layout = Layout::new(shape, order::MLA).unwrap();
+    let starts = Vec::from_iter((0..170).map(|part| 512 * (7 * part + part * part % 7)));
+    let host = PoolSpecimen::with_parts_at(device, Place::Pinned, layout, starts).unwrap();
+    let gpu = pool(device, Place::Device, Shape { layers: 3, ..shape }, order::MLA);
+    let other = pool(device, Place::Device, Shape { layers: 170, ..SMALL }, order::VLLM_NHD);
+    let [other_host, other_gpu] = pools(device, LARGE);
+    let work = Move { layers: [0..3, 0..3], ..Move::blocks(&host, &gpu, &[0], &[0]) };
+    let blocked = Move::blocks(&other_host, &other_gpu, &[2, 0], &[0, 2]);
+    work.transfer().plan(&via(Route::Kernel)).unwrap().run().unwrap();
+    let [plan, queued] =
+        [&work, &blocked].map(|work| work.transfer().plan(&Options::new()).unwrap());
+    assert_ne!(plan.route(), Route::Kernel, "{plan}");
+
+    // Between them, these take every table that is free.
+    let _unrelated = Vec::from_iter((0..200).map(|_| other.pool().unwrap()));
+    gpu.specimen().reset().unwrap();
+    let overtake = || {
+        beside_stalled(device, &[&queued], || assert_eq!(plan.run(), Ok(Route::Kernel)));
+        Ok(())
+    };
+    work.trial().verify(overtake).unwrap();
 }
 
 pub fn a_third_stream_does_without_staging_buffers(device: &Device) {

@@ -65,7 +65,8 @@ pub fn all() -> Vec<Case> {
         queued_transfers: layer_by_layer, one_layer_of_a_plan, consecutive_host_slots_are_staged,
             ids_in_flight, follows_its_stream, capture,
             ids_change_between_replays, two_threads_on_two_streams;
-        busy_streams: a_short_load_overtakes_queued_dmas, a_third_stream_does_without_staging_buffers,
+        busy_streams: a_short_load_overtakes_queued_dmas, an_overtaking_load_has_the_tables_of_pools_that_are_gone,
+            a_third_stream_does_without_staging_buffers,
             tables_wait_for_no_other_stream, ids_on_the_device_are_staged, an_idle_stream_s_ids_are_fetched;
         awkward_layouts: token_and_dim_swapped, host_memory_off_its_lines, long_dmas_to_unaligned_host_memory,
             tokens_in_pageable_memory;
