@@ -3,6 +3,7 @@
 import importlib.metadata
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ MODELS = {
     "groups that overlay one another": ([2048] * 3, [[0, 1, 2], [0, 1], [2, 0]]),
     "padded Mamba state": ([4096] * 2, [[0, 1], [(0, 3000), (1, 3000)]]),
     "layers that share a cache": ([512] * 4, [[0, 1, 1, 3]]),
+    "a group on another pipeline stage": ([2048] * 2, [[0, 1], [], [1]]),
 }
 
 
@@ -62,7 +64,7 @@ def random_job(random, caches, per_chunk):
     counts = random.integers(0, 6, len(caches.group_data_refs))
     counts[0] += 1
     starts = random.integers(0, 9, len(counts)).tolist()
-    blocks = np.split(random.permutation(32)[: counts.sum()], counts.cumsum()[:-1])
+    blocks = np.split(1 + random.permutation(31)[: counts.sum()], counts.cumsum()[:-1])
     chunks = sum(
         -(-(n + start % per_chunk) // per_chunk)
         for n, start in zip(counts, starts, strict=True)
@@ -97,6 +99,86 @@ def test_every_byte_is_what_vllms_worker_gives(start, model, per_chunk):
         assert seen[0][2].transfer_size == seen[1][2].transfer_size or "share" in model
 
 
+def small_integers(blocks, groups):
+    """Caches that every codec keeps exactly: each block holds its own id, in bf16."""
+    caches = random_caches(blocks, [4096], groups)
+    pages = caches.tensors[0].tensor.view(torch.bfloat16)
+    pages[:] = torch.arange(blocks)[:, None]
+    return caches, pages
+
+
+PLAIN_AND_PACKED = [KVFERRY, KVFERRY | {"codec": "lossless"}]
+
+
+@pytest.mark.parametrize("settings", PLAIN_AND_PACKED)
+def test_a_group_with_no_layers_here_takes_its_chunks_and_moves_nothing(start, settings):
+    caches, pages = small_integers(8, [[], [0]])
+    worker = start(caches, settings=settings)
+    worker.submit_store(0, *job(caches, [[1, 2], [3]], [0, 0], [4, 5, 6]))
+    worker.submit_store(1, *job(caches, [[4], []], [0, 0], [7]))
+    worker.make_compute_wait({0, 1})
+    results = finish(worker, 0, 1)
+    assert results[0].success and results[1] == base.TransferResult(1, True, 0, 0)
+    worker.submit_load(2, *job(caches, [[5], [7]], [0, 0], [4, 6])[::-1])
+    assert finish(worker, 2)[2].success
+    assert (pages.cpu() == torch.tensor([0, 1, 2, 3, 4, 5, 6, 3])[:, None]).all()
+
+
+@pytest.mark.parametrize("per_chunk", [1, 2])
+@pytest.mark.parametrize("settings", PLAIN_AND_PACKED)
+def test_the_null_block_may_repeat(start, settings, per_chunk):
+    caches, pages = small_integers(8, [[0]])
+    worker, chunks = start(caches, per_chunk, settings), range(4 // per_chunk)
+    worker.submit_store(0, *job(caches, [[1, 0, 0, 2]], [0], chunks))
+    assert finish(worker, 0)[0].success
+    worker.submit_load(1, *job(caches, [[5, 0, 0, 6]], [0], chunks)[::-1])
+    worker.submit_load(2, *job(caches, [[3, 4, 4, 7]], [0], chunks)[::-1])
+    results = finish(worker, 1, 2)
+    assert results[1].success and not results[2].success
+    assert (pages.cpu() == torch.tensor([0, 1, 2, 3, 4, 1, 2, 7])[:, None]).all()
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_load_of_a_damaged_block_fails(start, waits):
+    caches, _ = small_integers(8, [[0]])
+    worker = start(caches, settings=KVFERRY | {"codec": "lossless"})
+    worker.submit_store(0, *job(caches, [[1]], [0], [2]))
+    assert finish(worker, 0)[0].success
+    np.from_dlpack(worker._groups[0]._host.buffer)[2] = 0xFF
+    worker.submit_load(1, *job(caches, [[5]], [0], [2])[::-1])
+    if waits:
+        worker.wait({1})
+    elif vllm_setup.DEVICE == "cuda":
+        torch.cuda.synchronize()
+    assert worker.get_finished() == [base.TransferResult(1, False)]
+
+
+@pytest.mark.parametrize("reporter", ["done", "wait"])
+def test_a_job_with_a_late_fault_fails_once_all_of_it_has_ended(start, monkeypatch, reporter):
+    caches = random_caches(8, [4096], [[0]])
+    worker = start(caches)
+
+    def submit(number):
+        """The works are stand-ins, because with no GPU a fault is never late."""
+        faulty, slow = (mock.Mock(nbytes=1, **{"elapsed.return_value": 1.0}) for _ in range(2))
+        getattr(faulty, reporter).side_effect = ValueError("a block is damaged")
+        slow.done.return_value = False
+        plans = [mock.Mock(**{"run.return_value": work}) for work in (faulty, slow)]
+        monkeypatch.setattr(worker, "_plan", lambda *_: plans)
+        worker.submit_load(number, *job(caches, [[1]], [0], [2])[::-1])
+        return slow
+
+    slow = submit(0)
+    assert not worker.get_finished()
+    slow.done.return_value = True
+    assert worker.get_finished() == [base.TransferResult(0, False)]
+
+    slow = submit(1)
+    assert not worker.get_finished()
+    assert finish(worker, 1) == {1: base.TransferResult(1, False)}
+    slow.wait.assert_called_once()
+
+
 @pytest.mark.parametrize(
     ("blocks", "chunks", "shift"),
     [([1, 2], [0, 24], 0), ([1, 32], [0, 1], 0), ([1, 2], [0], 0), ([1, 2], [0, 1], 8)],
@@ -128,10 +210,10 @@ def test_packed_blocks_come_back_and_more_of_them_fit(codec, gain, error, per_ch
     chunks = [spec.num_chunks - 1, 5, 0, 7, 8][: 5 if per_chunk == 1 else 3]
     worker.submit_store(0, *job(caches, [[1, 2, 3, 4], [9]], [1, 2], chunks))
     assert finish(worker, 0)[0].success and worker.is_ready()
-    worker.submit_load(1, *job(caches, [[20, 7, 21, 22], [0]], [1, 2], chunks)[::-1])
+    worker.submit_load(1, *job(caches, [[20, 7, 21, 22], [8]], [1, 2], chunks)[::-1])
     assert finish(worker, 1)[1].success
     for page, old in zip(pages, expected, strict=True):
-        found, old = page[[20, 7, 21, 22, 0]].view(-1, 64), old.view(-1, 64)
+        found, old = page[[20, 7, 21, 22, 8]].view(-1, 64), old.view(-1, 64)
         assert ((found - old).abs() <= error * old.abs().amax(1, keepdim=True)).all()
     worker.shutdown()
 

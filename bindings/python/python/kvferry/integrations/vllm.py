@@ -34,6 +34,10 @@ __all__ = ["KvferrySpec", "KvferryTieringSpec"]
 _logger = init_logger(f"vllm.{__name__}")
 
 _Pools = tuple[kvferry.Pool, kvferry.Pool]
+# vLLM names this block, any number of times, wherever a request needs no KV.
+_NULL_BLOCK = 0
+# What kvferry raises for a bad id, a damaged block or a failure of the driver.
+_FAILURES = (ValueError, RuntimeError, MemoryError)
 
 
 class _Rows(NamedTuple):
@@ -101,18 +105,35 @@ class _Group:
             plan = plan if self._host.codec else kvferry.plan_tokens
         if is_store:
             return plan(self._device, self._host, blocks, chunks)
-        return plan(self._host, self._device, chunks, blocks)
+        return plan(self._host, self._device, chunks, blocks, padding_id=_NULL_BLOCK)
 
 
 @dataclass
 class _Job:
     number: int
     works: list[kvferry.Work] = field(default_factory=list)
+    nbytes: int = 0
+    seconds: float = 0.0
     has_failed: bool = False
 
     def fail(self) -> None:
         _logger.exception("KV offload job %d failed", self.number)
         self.has_failed = True
+
+    def collect(self, waits: bool) -> bool:
+        """Whether every work has ended. One that fails does not end those after it."""
+        while self.works:
+            work = self.works[0]
+            try:
+                if not waits and not work.done():
+                    return False
+                work.wait()
+                self.nbytes += work.nbytes
+                self.seconds += work.elapsed()
+            except _FAILURES:
+                self.fail()
+            del self.works[0]
+        return True
 
 
 class _Worker(base.OffloadingWorker):
@@ -151,9 +172,11 @@ class _Worker(base.OffloadingWorker):
             raise ValueError(f"the job names {len(chunks)} chunks, but its blocks fill {needed}")
         plans = []
         for group in groups:
-            own = pointers.ptrs[group.dev_ptr_offset :][: group.n_data_refs * group.group_size]
-            own, plan = own.reshape(-1, group.group_size), self._groups[group.group_idx].plan
-            plans.append(plan(own, chunks[: group.n_chunks], group.skip, is_store))
+            # A group has blocks and chunks even on a pipeline stage that has none of its layers.
+            if group.n_data_refs:
+                own = pointers.ptrs[group.dev_ptr_offset :][: group.n_data_refs * group.group_size]
+                own, plan = own.reshape(-1, group.group_size), self._groups[group.group_idx].plan
+                plans.append(plan(own, chunks[: group.n_chunks], group.skip, is_store))
             chunks = chunks[group.n_chunks :]
         return plans
 
@@ -167,7 +190,7 @@ class _Worker(base.OffloadingWorker):
                 stream.wait_stream(torch.cuda.current_stream(stream.device))
             for plan in plans:
                 job.works.append(plan.run(stream))
-        except (ValueError, RuntimeError, MemoryError):
+        except _FAILURES:
             job.fail()
             if stream is not None:
                 # A run that failed halfway gave no `Work` to wait for.
@@ -179,27 +202,18 @@ class _Worker(base.OffloadingWorker):
     def get_finished(self) -> list[Any]:
         results = []
         for job_id, job in list(self._jobs.items()):
-            try:
-                if not all(work.done() for work in job.works):
-                    continue
-                seconds = sum(work.elapsed() for work in job.works)
-            except RuntimeError:
-                job.fail()
+            if not job.collect(waits=False):
+                continue
             del self._jobs[job_id]
             if job.has_failed:
                 results.append(base.TransferResult(job_id, False))
             else:
-                nbytes = sum(work.nbytes for work in job.works)
-                results.append(base.TransferResult(job_id, True, nbytes, seconds))
+                results.append(base.TransferResult(job_id, True, job.nbytes, job.seconds))
         return results
 
     def wait(self, job_ids: set[int]) -> None:
         for job in filter(None, map(self._jobs.get, job_ids)):
-            try:
-                for work in job.works:
-                    work.wait()
-            except RuntimeError:
-                job.fail()
+            job.collect(waits=True)
 
     def make_compute_wait(self, job_ids: set[int]) -> None:
         for job in filter(None, map(self._jobs.get, job_ids)):
