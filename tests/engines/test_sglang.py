@@ -3,10 +3,11 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from sglang_setup import DEVICE, back_up, host_pool, load, mha, mla, without_kvferry
+from sglang_setup import DEVICE, ENGINE, back_up, host_pool, load, mha, mla, without_kvferry
 
 import kvferry
 
@@ -53,7 +54,7 @@ def settle():
 
 def check_round_trip(pool, writer, reader):
     size, layers = pool.page_size, len(on_device(pool)[0])
-    host_slots, sources, targets = slots(size, 9, 2, 3), slots(size, 4, 7, 1), slots(size, 0, 5, 6)
+    host_slots, sources, targets = slots(size, 9, 2, 3), slots(size, 4, 7, 1), slots(size, 8, 5, 6)
     for half in pool.kv_buffer:
         half.zero_()
     expected = snapshot(pool)
@@ -109,7 +110,7 @@ def test_layers_that_take_turns_on_two_streams_keep_their_place_in_sglangs():
     tokens, layers = 4096, 6
     pool = host_pool(mha(layers, tokens + 16, 16, HEADS, (DIM, DIM)), tokens + 16, "layer_first")
     stored, seen = pool.kv_buffer.normal_(), []
-    host_slots, targets = (torch.randperm(tokens, device=DEVICE) for _ in range(2))
+    host_slots, targets = (16 + torch.randperm(tokens, device=DEVICE) for _ in range(2))
     # Loads that did not wait for this would be overwritten.
     torch.cuda._sleep(100_000_000)
     for layer in pool.device_k_buffers:
@@ -156,6 +157,135 @@ def test_a_draft_layer_is_loaded_only_as_a_draft():
     pool.destroy()
 
 
+def with_draft(kind, draft_slots):
+    if kind == "MLA":
+        target, draft = mla(range(LAYERS), LAYERS, SLOTS, 16), mla(range(1), 1, draft_slots, 16)
+    else:
+        target, draft = (
+            mha(*sizes, 16, HEADS, (DIM, DIM)) for sizes in ((LAYERS, SLOTS), (1, draft_slots))
+        )
+    return host_pool(target, SLOTS, "page_first", draft_buffer_infos=[draft])
+
+
+@pytest.mark.parametrize("draft_slots", [SLOTS // 2, 2 * SLOTS])
+@pytest.mark.parametrize("kind", ["MHA", "MLA"])
+def test_a_draft_pool_may_differ_in_size_from_its_target(kind, draft_slots):
+    pool, shared = with_draft(kind, draft_slots), min(SLOTS, draft_slots)
+    layers = [layer for half in on_device(pool) for layer in half]
+    expected = [layer.clone() for layer in layers]
+    host_slots, sources, targets = slots(16, 2), slots(16, shared // 16 - 1), slots(16, 5)
+    back_up(pool, host_slots, sources.to(DEVICE))
+    settle()
+    indices = host_slots.to(DEVICE), targets.to(DEVICE)
+    load(pool, *indices, LAYERS)
+    pool.load_to_device_per_layer(None, *indices, LAYERS, "kernel", is_draft=True)
+    settle()
+    for layer, before in zip(layers, expected, strict=True):
+        before[targets] = before[sources]
+        assert layer.equal(before)
+    with pytest.raises(IndexError, match=f"is {shared}, but must be"):
+        pool.backup_from_device_all_layer(None, host_slots, sources + 16, "direct")
+    pool.destroy()
+
+
+@pytest.mark.parametrize("place", sorted({"cpu", DEVICE}))
+def test_the_padding_slot_may_repeat(place):
+    pool = pool_of("MHA", "layer_first", 1)
+    expected, host_slots = snapshot(pool), torch.arange(4, device=place)
+    back_up(pool, host_slots, torch.tensor([0, 0, 3, 4], device=place))
+    settle()
+    load(pool, host_slots, torch.tensor([0, 0, 13, 14], device=place), LAYERS)
+    settle()
+    for half in expected:
+        half[:, 13:15] = half[:, 3:5]
+    assert all(map(torch.equal, snapshot(pool), expected))
+    pool.destroy()
+
+
+@pytest.mark.parametrize("layout", ["layer_first", "page_unified"])
+def test_empty_indices_move_nothing(layout):
+    pool, none = pool_of("MHA", layout), torch.arange(0)
+    pool.kv_buffer.zero_()
+    expected = snapshot(pool)
+    back_up(pool, none, none.to(DEVICE))
+    load(pool, none.to(DEVICE), none.to(DEVICE), LAYERS)
+    settle()
+    assert all(map(torch.equal, snapshot(pool), expected)) and not pool.kv_buffer.any()
+    pool.destroy()
+
+
+CALLS = {
+    "backup": lambda pool, page=4: back_up(pool, slots(16, 2), slots(16, page).to(DEVICE)),
+    "load": lambda pool, page=4: load(
+        pool, slots(16, 2).to(DEVICE), slots(16, page).to(DEVICE), LAYERS
+    ),
+    "destroy": lambda pool: pool.destroy(),
+}
+
+
+class LateFault:
+    """Stands in for a work or a plan with a bad index, which shows once a GPU has run it."""
+
+    nbytes, has_run, is_reported = 0, False, False
+
+    def run_layer(self, layer): ...
+
+    def done(self):
+        return self.has_run
+
+    def check_ids(self):
+        if self.has_run and not self.is_reported:
+            self.is_reported = True
+            raise IndexError("a slot is out of range")
+
+
+@pytest.mark.parametrize("later", CALLS)
+@pytest.mark.parametrize("is_followed", [False, True])
+@pytest.mark.parametrize("faulty", ["backup", "load"])
+def test_a_fault_is_raised_by_the_first_call_after_it(monkeypatch, faulty, is_followed, later):
+    pool, fault = pool_of("MHA", "layer_first"), LateFault()
+    monkeypatch.setattr(torch.get_device_module(DEVICE).Event, "query", lambda _: fault.has_run)
+    # SGLang waits for its streams after an error, and those of the CPU have no such method.
+    monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
+    call = "transfer_tokens" if faulty == "backup" else "plan_tokens"
+    with mock.patch.object(kvferry, call, return_value=fault):
+        CALLS[faulty](pool)
+    if is_followed:
+        CALLS[faulty](pool)
+    fault.has_run = True
+    with pytest.raises(IndexError, match="out of range"):
+        CALLS[later](pool)
+    assert (pool.kv_buffer is None) == (later == "destroy")
+    pool.destroy()
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="NOT RUN: no GPU")
+@pytest.mark.parametrize("later", CALLS)
+@pytest.mark.parametrize("faulty", ["backup", "load"])
+def test_a_bad_index_on_a_busy_gpu_is_raised(faulty, later):
+    pool = pool_of("MHA", "page_first")
+    CALLS[faulty](pool)
+    settle()
+    for stream in (ENGINE.device_to_host_stream, ENGINE.host_to_device_stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(400_000_000)
+    with pytest.raises(IndexError):
+        CALLS[faulty](pool, page=SLOTS // 16)
+        CALLS[faulty](pool)
+        settle()
+        CALLS[later](pool)
+    pool.destroy()
+
+
+def test_finished_transfers_are_not_kept():
+    pool = pool_of("MHA", "layer_first")
+    for call in ["backup", "load"] * 8:
+        CALLS[call](pool)
+        settle()
+    assert len(pool._kvferry._unchecked) == 1
+    pool.destroy()
+
+
 def test_a_rank_that_has_some_layers_and_some_tokens():
     """It has layers 4 and 5 of 8, a spare row on the host before the draft's, and odd tokens."""
     target, draft = mla(range(4, 6), 8, SLOTS, 8), mla(range(1), 1, SLOTS, 8)
@@ -167,9 +297,9 @@ def test_a_rank_that_has_some_layers_and_some_tokens():
     settle()
     (stored,) = on_host(pool)
     assert stored[[0, 1, 3], 16:24].equal(before[:, 32:40]) and not stored[2].any()
-    load(pool, slots(16, 2).to(DEVICE), slots(16, 0).to(DEVICE), 8)
+    load(pool, slots(16, 2).to(DEVICE), slots(16, 1).to(DEVICE), 8)
     settle()
-    before[:2, :8] = before[:2, 32:40]
+    before[:2, 8:16] = before[:2, 32:40]
     assert snapshot(pool)[0].equal(before)
     pool.destroy()
 

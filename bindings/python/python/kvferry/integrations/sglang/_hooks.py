@@ -20,7 +20,7 @@ def add_hooks() -> None:
     hooks: list[tuple[type, str, Callable[..., None], Any]] = [
         (MHATokenToKVPoolHost, "__init__", _attach(Transfers.of_mha), HookType.AFTER),
         (MLATokenToKVPoolHost, "__init__", _attach(Transfers.of_mla), HookType.AFTER),
-        (HostKVCache, "destroy", _detach, HookType.BEFORE),
+        (HostKVCache, "destroy", _destroy, HookType.AROUND),
     ]
     indices = "self, device_pool, host_indices, device_indices"
     for owner in (MHATokenToKVPoolHost, AsymmetricMHATokenToKVPoolHost, MLATokenToKVPoolHost):
@@ -47,8 +47,13 @@ def _attach(make: Callable[[Any], Transfers | None]) -> Callable[..., None]:
     return after_init
 
 
-def _detach(pool: Any) -> None:
-    pool._kvferry = None
+def _destroy(original: Callable[[Any], None], pool: Any) -> None:
+    transfers, pool._kvferry = getattr(pool, "_kvferry", None), None
+    try:
+        if transfers is not None:
+            transfers.finish()
+    finally:
+        original(pool)
 
 
 def _load(

@@ -1,5 +1,6 @@
 """The backups and loads of one of SGLang's host pools."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ _MLA_HOST_AXES = _HOST_AXES | {"page_unified": "block layer token dim"}
 # ones wait for the host, and in longer ones the gap does not show. Both streams wait for what came
 # before the first layer; between layers SGLang queues only events and other pools' loads.
 _OVERLAPPED_LAYER_BYTES = range(1 << 20, 4 << 20)
+# SGLang gives this slot of the GPU to no request, and turns every id that has no page into it.
+_PADDING_SLOT = 0
 
 
 class _Span(NamedTuple):
@@ -40,6 +43,7 @@ class _Load:
     host_indices: Any
     device_indices: Any
     plan: kvferry.Plan
+    stream: Any
     overlaps: bool
     last_layer: int = -1
 
@@ -50,9 +54,11 @@ def _host_axes(known: dict[str, str], layout: str) -> str:
     return known[layout]
 
 
-def _whole_pages(layers: Any, heads: int, dim: int, page_size: int) -> list[Any]:
+def _shared_pages(layers: Any, heads: int, dim: int, page_size: int) -> list[Any]:
+    """The whole pages that every layer has. A draft's pool and its target's may differ in size."""
     rows = [layer.view(-1, heads, dim) for layer in layers]
-    return [each[: len(each) // page_size * page_size] for each in rows]
+    slots = min(map(len, rows)) // page_size * page_size
+    return [each[:slots] for each in rows]
 
 
 class Transfers:
@@ -77,7 +83,9 @@ class Transfers:
             self._spans.append(span)
             self._layers[layer_id] = len(self._spans) - 1, on_device
         self._loads: dict[tuple[int, bool], _Load] = {}
-        self._backups: list[kvferry.Work] = []
+        # For each backup, and each load that another has replaced: `done` and `check_ids`.
+        self._unchecked: deque[tuple[Callable[[], bool], Callable[[], None]]] = deque()
+        self._runtime = torch.get_device_module(pool._transfer_device)
         self._gpu, self._streams = pool._transfer_device.index, []
         if pool._transfer_device.type == "cuda":
             kvferry.load_kernels(self._gpu)
@@ -89,8 +97,10 @@ class Transfers:
         """None for a pipeline stage that has no such layer."""
         if not pool.layer_num:
             return None
-        keys = _whole_pages(pool.device_k_buffers, pool.head_num, pool.head_dim, pool.page_size)
-        values = _whole_pages(pool.device_v_buffers, pool.head_num, pool.v_head_dim, pool.page_size)
+        keys = _shared_pages(pool.device_k_buffers, pool.head_num, pool.head_dim, pool.page_size)
+        values = _shared_pages(
+            pool.device_v_buffers, pool.head_num, pool.v_head_dim, pool.page_size
+        )
         device = kvferry.Pool([keys, values], f"kv layer | {_DEVICE_AXES}", token=pool.page_size)
         if pool.layout == "page_unified":
             host = kvferry.Pool(pool.kv_buffer, kvferry.order.SGLANG_PAGE_UNIFIED)
@@ -105,7 +115,7 @@ class Transfers:
         """None for a rank that only counts slots, or has no such layer."""
         if pool._is_dummy or not pool.device_kv_buffers:
             return None
-        latents = _whole_pages(pool.device_kv_buffers, 1, pool.kv_cache_dim, pool.page_size)
+        latents = _shared_pages(pool.device_kv_buffers, 1, pool.kv_cache_dim, pool.page_size)
         device = kvferry.Pool(latents, _DEVICE_AXES, token=pool.page_size)
         axes = _host_axes(_MLA_HOST_AXES, pool.layout)
         host = kvferry.Pool(pool.kv_buffer, axes, token=pool.page_size)
@@ -119,10 +129,24 @@ class Transfers:
         """Under decode context parallelism, the indices name the tokens of every rank."""
         return maybe_dcp_kernel_indices(indices, *self._dcp).contiguous()
 
+    def _raise_faults(self) -> None:
+        """A bad index on the GPU shows only once its transfer has run."""
+        for _ in range(len(self._unchecked)):
+            is_done, check_ids = self._unchecked.popleft()
+            if is_done():
+                check_ids()
+            else:
+                self._unchecked.append((is_done, check_ids))
+        for load in self._loads.values():
+            load.plan.check_ids()
+
+    def finish(self) -> None:
+        """Waits for the transfers, which must not outlive the host's memory."""
+        self._runtime.synchronize(self._gpu)
+        self._raise_faults()
+
     def backup(self, host_indices: Any, device_indices: Any) -> None:
-        # An index on the GPU that was out of range shows only now.
-        while self._backups:
-            self._backups.pop().check_ids()
+        self._raise_faults()
         ids = [self._own_slots(device_indices), self._own_slots(host_indices)]
         transfer: Callable[..., kvferry.Work] = kvferry.transfer_tokens
         # Only a whole page is contiguous in this layout, and SGLang backs up nothing less.
@@ -130,9 +154,10 @@ class Transfers:
             ids = [slots[:: self._page_size] // self._page_size for slots in ids]
             transfer = kvferry.transfer
         for on_device, on_host in self._spans:
-            self._backups.append(
-                transfer(self._device, self._host, *ids, src_layers=on_device, dst_layers=on_host)
+            work = transfer(
+                self._device, self._host, *ids, src_layers=on_device, dst_layers=on_host
             )
+            self._unchecked.append((work.done, work.check_ids))
 
     def load(self, host_indices: Any, device_indices: Any, layer_id: int, is_draft: bool) -> None:
         if not is_draft and layer_id not in self._target_layers:
@@ -145,8 +170,7 @@ class Transfers:
             or load.device_indices is not device_indices
             or layer <= load.last_layer
         ):
-            if load is not None:
-                load.plan.check_ids()
+            self._raise_faults()
             plan = kvferry.plan_tokens(
                 self._host,
                 self._device,
@@ -155,10 +179,16 @@ class Transfers:
                 src_layers=self._spans[span].host,
                 dst_layers=self._spans[span].device,
                 by_layer=True,
+                padding_id=_PADDING_SLOT,
             )
+            if load is not None:
+                ended = self._runtime.Event()
+                ended.record(load.stream)
+                self._unchecked.append((ended.query, load.plan.check_ids))
+            current = self._runtime.current_stream(self._gpu)
             overlaps = plan.nbytes // len(self._spans[span].device) in _OVERLAPPED_LAYER_BYTES
             load = self._loads[span, is_draft] = _Load(
-                host_indices, device_indices, plan, overlaps and bool(self._streams)
+                host_indices, device_indices, plan, current, overlaps and bool(self._streams)
             )
             for stream in self._streams if overlaps else ():
                 self._event.record(torch.accelerator.current_stream(self._gpu))
