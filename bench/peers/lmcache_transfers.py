@@ -1,7 +1,7 @@
 """kvferry beside LMCache's compiled transfers, from call to completion.
 
 The server's transfers are timed on both of vLLM's layouts, since LMCache copies one with the copy
-engines and the other with a kernel. The in-process connectors' call is timed on one.
+engines and the other with a kernel.
 """
 
 import functools
@@ -11,10 +11,8 @@ import lmcache_setup
 import torch
 from caches import PAGE_TOKENS, scattered
 from engine_cases import LENGTHS, MODELS, Model, compare
-from lmcache.lmcache_native import TransferDirection
 from lmcache.v1.memory_allocators.lazy_memory_allocator import LazyMemoryAllocator
 from lmcache.v1.multiprocess import object_group_transfer
-from lmcache.v1.platform.native_block_transfer import transfer_with_address_kernel
 
 CHUNK_TOKENS = 256
 ROOM = max(LENGTHS) // PAGE_TOKENS + 64
@@ -32,52 +30,31 @@ def in_server(ops: Any, context: Any, blocks: list[int], chunks: list[Any], is_l
     lmcache_setup.move(context, [blocks], chunks, is_load)
 
 
-def in_process(ops: Any, context: Any, blocks: list[int], chunks: list[Any], is_load: bool) -> None:
-    transfer_with_address_kernel(
-        ops.multi_layer_block_kv_transfer,
-        context.kv_tensors,
-        chunks,
-        blocks,
-        context.device,
-        TransferDirection.H2D if is_load else TransferDirection.D2H,
-        context.get_shape_desc(0),
-        context.get_slots_per_chunk_in_sw(0),
-        context.get_engine_kv_format(0),
-        0,
-    )
-
-
-def measure(model: Model, layout: str, move: Any, allocator: Any) -> None:
+def measure(model: Model, layout: str, allocator: Any) -> None:
     layers, both = layers_of(model, layout), (lmcache_setup.OWN, lmcache_setup.KVFERRY)
     cells: list[list[str]] = [[], []]
     for tokens in LENGTHS:
         chunk_tokens = min(tokens, CHUNK_TOKENS)
         context = lmcache_setup.cache_context(layers, chunk_tokens, layout)
         size = torch.Size([lmcache_setup.chunk_bytes(context)])
-        objects = allocator.batched_allocate(size, torch.uint8, tokens // chunk_tokens)
-        # Each is a tensor of its own, so that PyTorch finds it pinned.
-        chunks = (
-            objects
-            if move is in_server
-            else [torch.from_dlpack(each.raw_tensor) for each in objects]
-        )
+        chunks = allocator.batched_allocate(size, torch.uint8, tokens // chunk_tokens)
         blocks = scattered(tokens // PAGE_TOKENS, ROOM).tolist()
         for writer, reader in (both, both[::-1]):
             expected = layers[-1].normal_()[blocks]
             for ops, is_load in ((writer, False), (reader, True)):
                 torch.cuda.synchronize()
-                move(ops, context, blocks, chunks, is_load)
+                in_server(ops, context, blocks, chunks, is_load)
                 torch.cuda.synchronize()
                 assert layers[-1][blocks].equal(expected)
                 layers[-1].zero_()
         for is_load in (False, True):
             own, ours = (
-                functools.partial(move, ops, context, blocks, chunks, is_load) for ops in both
+                functools.partial(in_server, ops, context, blocks, chunks, is_load) for ops in both
             )
             cells[is_load].append(compare(own, ours, tokens * model.layers * model.layer_bytes))
-        allocator.batched_free(objects)
+        allocator.batched_free(chunks)
     for direction, row in zip(("offload", "load"), cells, strict=True):
-        print(f"{model.name:<14}{move.__name__:<11}{layout} {direction:<8}", *row)
+        print(f"{model.name:<14}in_server {layout} {direction:<8}", *row)
 
 
 def main() -> None:
@@ -87,8 +64,7 @@ def main() -> None:
     allocator = LazyMemoryAllocator(nbytes, nbytes)
     for model in MODELS:
         for layout in ("NHD",) if model.is_mla else ("NHD", "HND"):
-            measure(model, layout, in_server, allocator)
-        measure(model, "NHD", in_process, allocator)
+            measure(model, layout, allocator)
     allocator.close()
 
 

@@ -1,6 +1,7 @@
 """The device plug-in, found through its entry point, beside LMCache's own transfers."""
 
 import importlib.metadata
+from types import SimpleNamespace
 
 import lmcache_setup
 import pytest
@@ -68,11 +69,11 @@ class Case:
         rest = self.device, direction, self.shape, CHUNK_TOKENS, self.format, skip
         torch_ops.multi_layer_block_kv_transfer(arrays, self.chunks, IDS, *rest)
 
-    def by_block_transfer(self, direction, skip, operations=KVFERRY, ids=IDS):
-        tables = [torch.tensor(each, device=DEVICE) for each in (self.pointers, ids)]
+    def by_lmcaches_kernel(self, direction, skip):
+        tables = [torch.tensor(each, device=DEVICE) for each in (self.pointers, IDS)]
         chunks = [each.data_ptr() for each in self.chunks]
         rest = self.device, direction, self.shape, CHUNK_TOKENS, self.format, skip
-        operations.multi_layer_block_kv_transfer(tables[0], chunks, tables[1], *rest)
+        OWN.multi_layer_block_kv_transfer(tables[0], chunks, tables[1], *rest)
 
     def by_direct_copy(self, direction, skip, ids=IDS, short_by=0):
         group = KVFERRY.DirectCopyGroupSpec(
@@ -98,30 +99,73 @@ class Case:
     [(name, 0) for name in FORMATS] + [("NL_X_NB_NH_BS_CS", 2), ("NL_X_NB_BSV_BSS", 1)],
 )
 def test_every_format_moves_the_bytes_that_lmcache_does(name, padding, direction, skip):
-    expected, by_blocks, direct = (Case(name, padding) for _ in range(3))
+    expected, direct = (Case(name, padding) for _ in range(2))
     if hasattr(OWN, "execute_direct_copy_transfer"):
-        expected.by_block_transfer(direction, skip, OWN)
+        expected.by_lmcaches_kernel(direction, skip)
     else:
         expected.by_reference(direction, skip)
     assert not expected.equals(direct)
-    by_blocks.by_block_transfer(direction, skip)
     direct.by_direct_copy(direction, skip)
-    assert expected.equals(by_blocks) and expected.equals(direct)
+    assert expected.equals(direct)
+
+
+def test_transfers_inside_the_engines_process_stay_lmcaches_own():
+    assert type(KVFERRY).multi_layer_block_kv_transfer is DeviceOps.multi_layer_block_kv_transfer
+    operations = type(KVFERRY)()
+    compiled = SimpleNamespace(
+        multi_layer_block_kv_transfer=lambda: "LMCache's",
+        execute_direct_copy_transfer=lambda: "LMCache's",
+    )
+    operations.bind_native(compiled)
+    assert operations.multi_layer_block_kv_transfer() == "LMCache's"
+    assert operations.execute_direct_copy_transfer.__self__ is operations
+
+
+@pytest.mark.parametrize(
+    ("ids", "skip", "loaded"),
+    [
+        ([0, 0, 0, 0, 10, 11], 0, {0: 4, 10: 5, 11: 6}),
+        ([0, 0, 0, 0, 0, 0], 0, {0: 6}),
+        ([0, 9, 0, 8, 7, 3], 1, {9: 2, 0: 3, 8: 4, 7: 5, 3: 6}),
+        ([-1, -1, -1, -1, 0, 11], 4, {0: 5, 11: 6}),
+        ([7, 7, 7, 7, 7, 7], 6, {}),
+    ],
+)
+def test_the_null_block_may_repeat_in_a_load(ids, skip, loaded):
+    """`loaded` has each block that changes, and the block whose values it then holds."""
+    case, expected = (Case("NL_X_NB_BS_NH_CS") for _ in range(2))
+    for each in (case, expected):
+        each.by_direct_copy(TransferDirection.D2H, 0, ids=[1, 2, 3, 4, 5, 6])
+    case.by_direct_copy(TransferDirection.H2D, skip, ids=ids)
+    for layer in expected.arrays:
+        layer[list(loaded)] = layer[list(loaded.values())]
+    assert case.equals(expected)
+
+
+def test_no_chunks_move_nothing():
+    case, expected = (Case("NL_X_NB_BS_NH_CS") for _ in range(2))
+    case.chunks = []
+    case.by_direct_copy(TransferDirection.H2D, 0, ids=[])
+    settle()
+    assert all(map(torch.equal, case.memory, expected.memory))
 
 
 def test_bad_input_is_named_and_writes_nothing():
     case, store = Case("NL_X_NB_BS_NH_CS"), TransferDirection.D2H
     for complaint, changes in [
         ("must be from -1 to 47", {"ids": [*IDS[:5], BLOCKS]}),
+        ("a block id is -1", {"ids": [*IDS[:5], -1]}),
         ("has 5 of the 6 block ids", {"ids": IDS[:5]}),
         ("a chunk has 2303 bytes, but group 0 needs 2304", {"short_by": 1}),
     ]:
         with pytest.raises(ValueError, match=complaint):
             case.by_direct_copy(store, 0, **changes)
+    with pytest.raises(ValueError, match="overlaps"):
+        case.by_direct_copy(TransferDirection.H2D, 0, ids=[0, 0, 5, 5, 6, 7])
     case.format = EngineKVFormat.NL_X_TWO_X_NB_BS_NH_HS
     assert not KVFERRY.direct_copy_format_supported(case.format)
     with pytest.raises(ValueError, match="NL_X_TWO_X_NB_BS_NH_HS"):
-        case.by_block_transfer(store, 0)
+        case.by_direct_copy(store, 0)
     assert case.equals(Case("NL_X_NB_BS_NH_CS"))
 
 
@@ -150,6 +194,22 @@ def test_the_servers_transfer_of_a_model_with_two_shapes_of_layer(layout):
     assert all(map(torch.equal, *seen))
 
 
+def test_the_server_loads_a_sliding_group_whose_first_blocks_are_null():
+    layers = [random(16, 16, HEADS, 64).view(torch.bfloat16) for _ in range(LAYERS)]
+    context = lmcache_setup.cache_context(layers, 32, "NHD")
+    memory = random(1 << 20, device="cpu").view(torch.uint8)
+    size = torch.Size([lmcache_setup.chunk_bytes(context)])
+    chunks = TensorMemoryAllocator(memory).batched_allocate(size, torch.uint8, 3)
+    expected = torch.stack(layers).view(torch.int16)
+    settle()
+    with lmcache_setup.using(KVFERRY):
+        lmcache_setup.move(context, [[0, 0, 0, 0, 5, 6]], chunks, is_load=False)
+        lmcache_setup.move(context, [[0, 0, 0, 0, 13, 14]], chunks, is_load=True)
+    settle()
+    expected[:, 13:15] = expected[:, 5:7]
+    assert torch.stack(layers).view(torch.int16).equal(expected)
+
+
 def test_it_is_available_only_when_it_is_named(monkeypatch):
     monkeypatch.setattr(type(SPECS["cuda"]), "is_available", lambda _: True)
     monkeypatch.delenv("LMCACHE_DEVICE_BACKEND", raising=False)
@@ -157,8 +217,8 @@ def test_it_is_available_only_when_it_is_named(monkeypatch):
     monkeypatch.setenv("LMCACHE_DEVICE_BACKEND", "kvferry")
     assert _device_detect._detect_device()[1:] == ("cuda", "kvferry")
 
-    monkeypatch.setattr(DeviceOps, "multi_layer_block_kv_transfer", lambda self, plan: None)
-    with pytest.raises(RuntimeError, match=r"multi_layer_block_kv_transfer takes \(self, plan\)"):
+    monkeypatch.setattr(DeviceOps, "bind_native", lambda self, plan: None)
+    with pytest.raises(RuntimeError, match=r"bind_native takes \(self, plan\)"):
         _device_detect._detect_device()
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.6.0")
     with pytest.raises(RuntimeError, match="but in the installed 0.6.0"):

@@ -1,4 +1,4 @@
-"""LMCache's block transfers, moved by kvferry. `LMCACHE_DEVICE_BACKEND=kvferry` turns it on."""
+"""The transfers of LMCache's server, by kvferry. `LMCACHE_DEVICE_BACKEND=kvferry` turns it on."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ __all__ = ["KvferryDeviceSpec"]
 
 
 class KvferryDeviceSpec(CudaDeviceSpec):
-    """The plug-in's entry point: LMCache's CUDA back end, but for the block transfers."""
+    """The plug-in's entry point: LMCache's CUDA back end, but for the direct copy."""
 
     @property
     def backend_name(self) -> str:

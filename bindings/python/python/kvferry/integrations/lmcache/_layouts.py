@@ -126,20 +126,3 @@ def chunk_pool(cache: Cache, pointers: Sequence[int], tokens: int, gpu: int | No
             for start, width in cache.columns
         ]
     )
-
-
-def blocks_of_chunk(cache: Cache, pointer: int, blocks: int, gpu: int | None) -> kvferry.Pool:
-    """One chunk, cut into blocks of the cache's size."""
-    axes, extents = (
-        "kv layer block token head dim",
-        (cache.kv, cache.layer, blocks, cache.token, cache.head),
-    )
-    strides = _packed_strides(extents, cache.dim)
-    return _joined(
-        [
-            kvferry.Pool.from_raw(
-                pointer + start, axes, (*extents, width), strides=strides, gpu=gpu
-            )
-            for start, width in cache.columns
-        ]
-    )
