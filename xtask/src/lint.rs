@@ -21,6 +21,7 @@ pub fn run() -> Result<()> {
         let features = Vec::from_iter(builds.map(|build| build.features())).join(",");
         shell::run(compile::cargo("clippy", &features)?.args(["--", "-D", "warnings"]))?;
     }
-    crate::api::rust::document()?;
+    let mut doc = cargo("doc --quiet --locked --no-deps -p kvferry -p workspace-hack");
+    shell::run(doc.env("RUSTDOCFLAGS", "-D warnings"))?;
     crate::python::lint()
 }

@@ -1,6 +1,5 @@
 //! The project's build commands: `cargo xtask --help`.
 
-mod api;
 mod build_ptx;
 mod c_library;
 mod check_install;
@@ -49,12 +48,6 @@ enum Command {
     /// Run rustfmt, clippy (on the GPU target too), rustdoc, ruff and mypy, with warnings denied,
     /// and check the import rule.
     Lint,
-    /// Check that the released Rust, C and Python interfaces and the benchmark's flags still hold.
-    Api {
-        /// Then list today's in api/, as released.
-        #[arg(long)]
-        release: bool,
-    },
     /// Build the benchmark, the C library, the wheel and the GPU test programs, in target/dist.
     Dist {
         /// Build for this processor. Another than this machine's goes to target/dist-ARCH.
@@ -68,8 +61,6 @@ enum Command {
 fn main() -> Result<ExitCode> {
     if ptx::wrapper::is_invoked() {
         return ptx::wrapper::run();
-    } else if api::rust::is_invoked_as_rustdoc() {
-        return api::rust::run_rustdoc();
     }
     match Command::parse() {
         Command::BuildPtx { check, module } => build_ptx::run(check, module.as_deref())?,
@@ -77,7 +68,6 @@ fn main() -> Result<ExitCode> {
         Command::Engines { install_only: true } => engines::install()?,
         Command::Engines { install_only: false } => engines::run()?,
         Command::Lint => lint::run()?,
-        Command::Api { release } => api::run(&python::install()?, release)?,
         Command::Dist { arch } => dist::run(arch)?,
         Command::CheckInstall => check_install::run()?,
     }

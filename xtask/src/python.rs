@@ -50,13 +50,6 @@ pub fn install() -> Result<PathBuf> {
     shell::run(tools::pip(&package).arg(wheel(maturin)?)).map(|()| package)
 }
 
-/// Python, with the installed `package` importable.
-pub fn with_package(package: &Path) -> Command {
-    let mut python = command("python3");
-    python.env("PYTHONPATH", package);
-    python
-}
-
 /// With the folders in `path` importable. Tests that cannot run say why.
 pub fn pytest(path: &[&Path]) -> Result<Command> {
     let mut pytest = module("pytest", TEST_TOOLS, path)?;

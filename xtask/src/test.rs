@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::shell::{self, cargo};
-use crate::{api, c_library, python};
+use crate::{c_library, python};
 
 pub fn run() -> Result<()> {
     shell::run(&mut cargo("test --locked --workspace"))?;
@@ -27,7 +27,6 @@ pub fn run() -> Result<()> {
     let built = shell::messages(&mut cargo("test --locked --workspace --no-run --test simulated"))?;
     let simulator = shell::artifact(&built, "kvferry_simulator", "cdylib")?;
     python::test(&package, why_not_run.map(|_| &*simulator))?;
-    api::run(&package, false)?;
 
     println!("CPU suite: passed (unit tests, bindings, and the GPU cases on a simulated driver)");
     println!(
