@@ -89,6 +89,11 @@ pub enum Error {
     #[non_exhaustive]
     Overflow { what: String },
 
+    /// The host has too little memory to plan so long a list.
+    #[error("{count} {what} need about {bytes} bytes of host memory, which cannot be had")]
+    #[non_exhaustive]
+    OutOfMemory { what: &'static str, count: usize, bytes: usize },
+
     /// Some bytes would be written twice, or both read and written. Copies have no order.
     #[error("{first} overlaps {second}")]
     #[non_exhaustive]
@@ -125,6 +130,19 @@ pub enum Error {
 }
 
 impl Error {
+    /// Fails unless the host could hold `bytes_each` for each of `count` things. An allocation that
+    /// fails would abort the process, so this comes before a list is made of what a caller names.
+    #[doc(hidden)]
+    pub fn check_memory(what: &'static str, count: usize, bytes_each: usize) -> Result<()> {
+        /// A process that lacks this much is lost anyway.
+        const UNCHECKED_BYTES: usize = 4 << 20;
+        let (bytes, mut room) = (count.saturating_mul(bytes_each), Vec::<u8>::new());
+        let has_room = bytes <= UNCHECKED_BYTES || room.try_reserve_exact(bytes).is_ok();
+        // Else the compiler may leave the allocation out.
+        std::hint::black_box(&room);
+        if has_room { Ok(()) } else { Err(Self::OutOfMemory { what, count, bytes }) }
+    }
+
     pub(crate) fn unavailable(route: Route, reason: impl Into<String>) -> Self {
         Self::RouteUnavailable { route, reason: reason.into() }
     }

@@ -20,7 +20,7 @@ fn presets_have_the_strides_of_their_engines() {
     for (order, parts, strides) in [
         (order::VLLM_NHD, 3, [32_768, 0, 327_680, 2048, 256, 2]),
         (order::VLLM_HND, 3, [32_768, 0, 327_680, 256, 4096, 2]),
-        (order::VLLM_PACKED, 3, [65_536, 0, 256, 512, 8192, 2]),
+        (order::VLLM_LBHNC, 3, [65_536, 0, 256, 512, 8192, 2]),
         (order::VLLM_LBNHC, 3, [65_536, 0, 256, 4096, 512, 2]),
         (order::VLLM_LBHNC, 3, [65_536, 0, 256, 512, 8192, 2]),
         (order::TRTLLM_HND, 1, [196_608, 65_536, 32_768, 256, 4096, 2]),

@@ -1,4 +1,4 @@
-//! The six functions of Dynamo's kvbm kernels, on the thread's current device.
+//! The six functions of Dynamo's kvbm kernels, on the GPU of their stream.
 
 use std::ffi::{c_int, c_void};
 
@@ -55,9 +55,9 @@ unsafe fn permute(
     let (stack, universal) =
         (Layout::new(shape, stack)?, Layout::new(shape, order::UNIVERSAL_LIST)?);
     let (from, to) = if to_universal { (&stack, &universal) } else { (&universal, &stack) };
-    let device = Device::current()?;
     // SAFETY: the caller vouches for the tables, their parts and the stream.
     unsafe {
+        let device = Device::of_stream(stream)?;
         let (src, dst) = ((from, src.cast()), (to, dst.cast()));
         submit(&device, &device.plan_permute_device_tables(src, dst, &Options::new())?, stream)
     }
@@ -141,9 +141,9 @@ pub unsafe extern "C" fn kvbm_kernels_launch_vectorized_copy(
         let count = usize::try_from(num_pairs).map_err(|_| {
             Failure::invalid(format!("num_pairs is {num_pairs}, but must be at least 0"))
         })?;
-        let (device, sizes) = (Device::current()?, Sizes::Same(copy_size_bytes));
         // SAFETY: the same contract.
         unsafe {
+            let (device, sizes) = (Device::of_stream(stream)?, Sizes::Same(copy_size_bytes));
             let (src, dst) = (src_ptrs.cast(), dst_ptrs.cast());
             let plan = device.plan_copy_device_tables(src, dst, sizes, count, &Options::new())?;
             submit(&device, &plan, stream).map(drop)
@@ -178,7 +178,7 @@ pub unsafe extern "C" fn kvbm_kernels_memcpy_batch(
         unsafe {
             let src = array("the table of sources", src_ptrs.cast(), num_copies)?;
             let dst = array("the table of destinations", dst_ptrs.cast(), num_copies)?;
-            let device = Device::current()?;
+            let device = Device::of_stream(stream)?;
             let stream = device.borrow_stream(stream)?;
             let plan = device.plan_copy_raw(src, dst, Sizes::Same(size_per_copy), &options);
             plan.and_then(|plan| plan.enqueue(&stream)).map(drop).map_err(|error| {

@@ -116,8 +116,8 @@ pub extern "C" fn kvferry_pool_used_bytes(
     })
 }
 
-/// Fails if a finished transfer from a packed pool has skipped a bad block or id since the last call.
-/// Call it once you have waited for the stream, before you use what was unpacked.
+/// Fails if a finished transfer from `pool` has met a bad packed block, or a bad id on the device,
+/// since the last call. Call it once you have waited for the stream, before you use what was moved.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvferry_pool_check(pool: Option<&kvferry_pool>) -> c_int {
     status(|| {

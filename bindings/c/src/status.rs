@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use kvferry::Error;
 
 const INVALID_VALUE: c_int = 1;
+const MEMORY_ALLOCATION: c_int = 2;
 const INSUFFICIENT_DRIVER: c_int = 35;
 const NO_DEVICE: c_int = 100;
 const INVALID_DEVICE: c_int = 101;
@@ -44,6 +45,7 @@ impl From<Error> for Failure {
             }
             Error::NoGpu { .. } => NO_DEVICE,
             Error::UnsupportedGpu { .. } => NO_KERNEL_IMAGE,
+            Error::OutOfMemory { .. } => MEMORY_ALLOCATION,
             Error::WrongDevice { .. } => INVALID_DEVICE,
             _ => INVALID_VALUE,
         };

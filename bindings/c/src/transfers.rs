@@ -23,7 +23,7 @@ pub struct kvferry_range {
 /// Choices for a transfer. Zero it and set `size`; a field that stays zero has its default.
 #[repr(C)]
 pub struct kvferry_options {
-    /// `sizeof(kvferry_options)`, so that later versions can add fields.
+    /// `sizeof(kvferry_options)`, so that a program built with another header is refused.
     pub size: usize,
     /// "auto", "kernel", "copy_engine", "staged", "cpu", ...
     pub route: *const c_char,
@@ -41,7 +41,7 @@ pub struct kvferry_options {
     /// Not 0 to move within one pool as if every source were read before any write.
     pub in_place: u32,
     /// Not 0 if those ids lie in device or pinned memory, to be read when the work runs. One that
-    /// is out of range is then skipped.
+    /// is out of range is then skipped. `kvferry_pool_check` reports that, and ids that collide.
     pub src_ids_on_device: u32,
     pub dst_ids_on_device: u32,
 }
@@ -131,7 +131,9 @@ unsafe fn run(
         } else {
             submit(device, &plan, stream)?
         };
-        if src.codec().is_some() && device.info().is_some() {
+        let may_fail =
+            src.codec().is_some() || given.src_ids_on_device | given.dst_ids_on_device != 0;
+        if may_fail && device.info().is_some() {
             unpacks.add(&plan, &device.borrow_stream(stream)?)?;
         }
         plan.route_of_run(taken)
@@ -142,29 +144,19 @@ unsafe fn run(
 }
 
 impl kvferry_options {
-    /// The size in each release.
-    const SIZES: [usize; 2] = [std::mem::offset_of!(Self, padding_id), size_of::<Self>()];
-
     /// # Safety
     /// `given` is null, or has the size that it states.
     unsafe fn read(given: *const Self) -> Result<Self, Failure> {
         // SAFETY: every field may be zero. The size is read alone, before the rest is trusted to
         // be there.
         unsafe {
-            let mut options: Self = std::mem::zeroed();
-            match given.cast::<usize>().as_ref() {
-                None => {}
-                Some(size) if Self::SIZES.contains(size) => {
-                    (&raw mut options).cast::<u8>().copy_from_nonoverlapping(given.cast(), *size)
-                }
-                Some(size) => {
-                    let expected = size_of::<Self>();
-                    return Err(Failure::invalid(format!(
-                        "options.size is {size}, but must be {expected}"
-                    )));
+            match (given.cast::<usize>().as_ref(), size_of::<Self>()) {
+                (None, _) => Ok(std::mem::zeroed()),
+                (Some(&size), expected) if size == expected => Ok(given.read()),
+                (Some(size), expected) => {
+                    Err(Failure::invalid(format!("options.size is {size}, but must be {expected}")))
                 }
             }
-            Ok(options)
         }
     }
 

@@ -9,11 +9,12 @@ use dlpack_ffi::{
 use kvferry::Memory;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
+use pyo3::types::{PyCapsule, PyString};
 
 use crate::errors::wrong_type;
 use crate::frameworks::{EXPORT, TYPE_NAME};
 use crate::held::Held;
+use crate::producers::Producers;
 
 /// Keeps the array's memory alive.
 pub struct Array {
@@ -29,6 +30,7 @@ pub struct Array {
     pub element_bytes: usize,
     pub gpu: Option<usize>,
     pub is_writable: bool,
+    pub producers: Producers,
 }
 
 impl Array {
@@ -37,9 +39,10 @@ impl Array {
         let Ok(capsule) = exported.get_item(0)?.cast_into::<PyCapsule>() else {
             return Err(wrong_type(what, object, "an array with __dlpack__"));
         };
+        let library = exported.get_item(2)?.cast_into::<PyString>()?;
         // SAFETY: by the protocol, a capsule's name gives the type that it points to, and a
         // tensor's arrays are valid while the capsule lives.
-        unsafe {
+        let array = unsafe {
             let (tensor, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
                 Ok(pointer) => {
                     let managed = pointer.cast::<DLManagedTensorVersioned>().as_ptr();
@@ -56,7 +59,14 @@ impl Array {
                 }
             };
             Self::describe(what, Held::new(exported), &tensor, flags)
-        }
+        }?;
+        let library = library.to_cow()?;
+        Ok(Self {
+            // JAX takes its arrays to be immutable, but its capsules have no flag to say so.
+            is_writable: array.is_writable && library != "jax",
+            producers: Producers::of(&library, object, array.gpu.is_some()),
+            ..array
+        })
     }
 
     /// # Safety
@@ -109,6 +119,7 @@ impl Array {
             element_bytes,
             gpu,
             is_writable: flags & u64::from(not_writable) == 0,
+            producers: Producers::default(),
         })
     }
 

@@ -1,13 +1,11 @@
 //! `kvferry.attention`.
 
-use kvferry::{
-    Attention, AttentionShape, DenseMask, Diagonal, Ids, Memory, Options, Scale, Tokens,
-};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Ids, Scale, Tokens};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::Object;
-use crate::errors::{integer, natural, raise, warn};
+use crate::errors::{integer, natural, raise};
 use crate::frameworks::TABLE;
 use crate::ids::ids;
 use crate::tensor::{Call, Tensor};
@@ -52,6 +50,11 @@ pub fn attention<'py>(
         return Err(PyValueError::new_err("give key_lengths or cu_seqlens_k, not both"));
     }
     let mask = mask.map(|mask| call.tensor("mask", mask)).transpose()?;
+    if let Some(mask) = mask.as_ref().filter(|mask| !mask.has_flags) {
+        return Err(mask.wrong_type(
+            ", but must hold bools. Pass a mask that is added to the scores as bias=, and one of zeros and ones as mask.bool()",
+        ));
+    }
     let bias = bias.map(|bias| call.tensor("bias", bias)).transpose()?;
     let query_starts = table(&mut call, "cu_seqlens_q", cu_seqlens_q)?;
     let key_starts = table(&mut call, "cu_seqlens_k", cu_seqlens_k)?;
@@ -183,47 +186,7 @@ pub fn attention<'py>(
         let workspace = call.allocate(&[bytes], "uint8", false)?;
         attention = attention.workspace(call.tensor("the workspace", &workspace)?.memory);
     }
-    let has_float_mask = mask.is_some_and(|mask| mask.element_bytes == 2);
-    if has_float_mask {
-        check_float_mask(py, &mut call, &attention)?;
-    }
-    // A replay cannot raise, so there the rows of an additive mask become NaN.
-    let check = (has_float_mask && call.queue.is_capturing).then(|| attention.clone());
-    let plans = |device: &_| {
-        let check = check.map(|check| check.plan_mask_check(device, None));
-        [attention.plan(device)].into_iter().chain(check).collect()
-    };
-    call.submit(explain, plans).map(|()| result)
-}
-
-/// An additive mask, of 0 where a key is visible, would be read as its inverse.
-fn check_float_mask<'py>(
-    py: Python<'py>,
-    call: &mut Call<'_, 'py>,
-    attention: &Attention<'static>,
-) -> PyResult<()> {
-    let mut found = [0u32];
-    if !call.queue.is_capturing {
-        let flag = call.allocate(&[4], "uint8", false)?;
-        let (flag, device, stream) =
-            (call.tensor("the flag", &flag)?.memory, &call.device, &call.queue.stream);
-        let search = || {
-            let (on_host, options) = (Memory::new_mut(&mut found), Options::new());
-            let plans = [
-                device.plan_copy([(on_host, flag)], &options)?,
-                attention.clone().plan_mask_check(device, Some(flag))?,
-                device.plan_copy([(flag, on_host)], &options)?,
-            ];
-            stream.scope(|scope| plans.iter().try_for_each(|plan| scope.enqueue(plan).map(drop)))
-        };
-        py.detach(search).map_err(raise)?;
-    }
-    if found != [0] {
-        return Err(PyValueError::new_err(
-            "mask has a negative value, so it is an additive mask. Pass it as bias=, or pass `mask == 0`",
-        ));
-    }
-    warn(py, 3, "a float mask is read as 1 where a key is visible and 0 where it is hidden, never added, and checking it waits for the GPU; pass bools".into())
+    call.submit(explain, |device| attention.plan(device)).map(|()| result)
 }
 
 struct Table {
@@ -318,13 +281,5 @@ fn dense_mask(mask: &Tensor, shape: &AttentionShape) -> PyResult<DenseMask<'stat
         }
     };
     mask.check_packed(&[mask.extents.len() - 1], "make it contiguous")?;
-    match mask.element_bytes {
-        1 => Ok(DenseMask::bytes(mask.memory).for_each_head(strides)),
-        2 if mask.half_element().is_ok() => {
-            Ok(DenseMask::halves(mask.memory).for_each_head(strides))
-        }
-        _ => Err(PyTypeError::new_err(
-            "mask must hold bools, bytes, or zeros and ones in 16-bit floats; convert it to bool. Pass an additive mask as bias=",
-        )),
-    }
+    Ok(DenseMask::bytes(mask.memory).for_each_head(strides))
 }

@@ -16,7 +16,7 @@ use pyo3::types::{PyDict, PyMemoryView};
 use crate::Object;
 use crate::array::Array;
 use crate::errors::{RangeError, raise, wrong_type};
-use crate::frameworks::{HOST_BYTES, IS_CUPY};
+use crate::frameworks::HOST_BYTES;
 use crate::held::Held;
 use crate::owner::Owner;
 use crate::transfer::gpu_for;
@@ -36,7 +36,6 @@ pub struct Storage {
     pub memory: Memory<'static>,
     pub owner: Arc<Owner>,
     pub gpu: Option<usize>,
-    pub is_cupy: bool,
     is_writable: bool,
 }
 
@@ -53,17 +52,11 @@ impl Storage {
                 (unsafe { array.memory() }, array.gpu, array.is_writable);
             let owner = Arc::new(Owner::of_arrays(
                 py,
-                array,
+                vec![array],
                 vec![("buffer".into(), buffer.clone())],
                 true,
             )?);
-            return Ok(Self {
-                memory,
-                owner,
-                gpu,
-                is_cupy: IS_CUPY.call(py, (buffer,))?.extract()?,
-                is_writable,
-            });
+            return Ok(Self { memory, owner, gpu, is_writable });
         }
         // While a view lives, its exporter can be neither resized nor closed.
         let view = PyMemoryView::from(buffer)
@@ -81,7 +74,7 @@ impl Storage {
         let is_writable = !view.getattr("readonly")?.is_truthy()?;
         let memory = if is_writable { memory } else { memory.read_only() };
         let owner = Arc::new(Owner::of(Held::new(view.into_any())));
-        Ok(Self { memory, owner, gpu: None, is_cupy: false, is_writable })
+        Ok(Self { memory, owner, gpu: None, is_writable })
     }
 
     /// Zeros, pinned through `gpu` or the current one if there is any.
@@ -104,13 +97,7 @@ impl Storage {
         let mut pinned = py.detach(|| Device::open(gpu)?.alloc_pinned(bytes)).map_err(raise)?;
         // SAFETY: the owner keeps the buffer, and makes no reference into it.
         let memory = unsafe { Memory::from_raw(pinned.as_mut_ptr(), bytes) };
-        Ok(Self {
-            memory,
-            owner: Arc::new(Owner::of(pinned)),
-            gpu: None,
-            is_cupy: false,
-            is_writable: true,
-        })
+        Ok(Self { memory, owner: Arc::new(Owner::of(pinned)), gpu: None, is_writable: true })
     }
 }
 

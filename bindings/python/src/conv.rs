@@ -60,7 +60,7 @@ pub fn conv2d<'py>(
         conv = conv.bias(bias.memory, bias.element()?);
     }
     let conv = if relu { conv.relu() } else { conv };
-    call.submit(explain, |device| Ok(vec![conv.plan(device)?])).map(|()| out)
+    call.submit(explain, |device| conv.plan(device)).map(|()| out)
 }
 
 /// The extents in the order of the memory.

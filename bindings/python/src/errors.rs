@@ -1,9 +1,7 @@
 //! The library's errors as Python's exceptions.
 
 use kvferry::Error;
-use pyo3::exceptions::{
-    PyMemoryError, PyOverflowError, PyRuntimeError, PyTypeError, PyUserWarning, PyValueError,
-};
+use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 pyo3::import_exception!(kvferry._errors, RangeError);
@@ -14,7 +12,9 @@ pub fn raise(error: Error) -> PyErr {
     let message = error.to_string();
     match error {
         Error::OutOfRange { .. } | Error::SkippedId { .. } => RangeError::new_err(message),
-        Error::Driver { code: OUT_OF_MEMORY, .. } => PyMemoryError::new_err(message),
+        Error::Driver { code: OUT_OF_MEMORY, .. } | Error::OutOfMemory { .. } => {
+            PyMemoryError::new_err(message)
+        }
         Error::Driver { .. }
         | Error::NoGpu { .. }
         | Error::UnsupportedGpu { .. }
@@ -27,11 +27,6 @@ pub fn raise(error: Error) -> PyErr {
         }
         _ => PyValueError::new_err(message),
     }
-}
-
-/// `level` counts Python's frames up to the user's call.
-pub fn warn(py: Python, level: i32, message: String) -> PyResult<()> {
-    PyErr::warn(py, &py.get_type::<PyUserWarning>(), &std::ffi::CString::new(message)?, level)
 }
 
 pub fn wrong_type(what: impl std::fmt::Display, value: &Bound<PyAny>, expected: &str) -> PyErr {

@@ -15,7 +15,7 @@ const fn helper(module: &'static str, name: &'static str) -> Helper {
 pub static EXPORT: Helper = helper("kvferry._frameworks", "export");
 pub static EMPTY: Helper = helper("kvferry._frameworks", "empty");
 pub static TABLE: Helper = helper("kvferry._frameworks", "table");
-pub static IS_CUPY: Helper = helper("kvferry._frameworks", "is_cupy");
+pub static ORDER: Helper = helper("kvferry._frameworks", "order");
 pub static TYPE_NAME: Helper = helper("kvferry._frameworks", "type_name");
 pub static HOST_BYTES: Helper = helper("kvferry._frameworks", "host_bytes");
 pub static STREAM_HANDLE: Helper = helper("kvferry._streams", "handle");

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use dlpack_ffi::DLDataTypeCode;
-use kvferry::Ids;
+use kvferry::{Error, Ids};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyRangeMethods, PyTuple};
 
 use crate::array::Array;
-use crate::errors::{RangeError, integer, natural, wrong_type};
+use crate::errors::{RangeError, integer, natural, raise, wrong_type};
 
 /// A longer range is refused before it is listed.
 const MAX_IDS: usize = 1 << 28;
@@ -18,11 +18,13 @@ const MAX_IDS: usize = 1 << 28;
 /// The ids, and their array if the GPU will read it.
 pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<Array>)> {
     let listed = if let Ok(list) = given.cast::<PyList>() {
+        check_count(what, list.len())?;
         if let Some(plain) = plain_integers(list) {
             return Ok(((&plain).into(), None));
         }
         integers(what, list.iter())?
     } else if let Ok(tuple) = given.cast::<PyTuple>() {
+        check_count(what, tuple.len())?;
         integers(what, tuple.iter())?
     } else if let Ok(range) = given.cast::<PyRange>() {
         return Ok((from_range(what, range)?, None));
@@ -66,6 +68,7 @@ fn from_range(what: &str, range: &Bound<PyRange>) -> PyResult<Ids<'static>> {
     match (range.start(), range.step(), range.len()) {
         (Ok(start @ 0..), Ok(1), Ok(count)) => Ok((start as usize..start as usize + count).into()),
         (Ok(start), Ok(step), Ok(count @ ..=MAX_IDS)) => {
+            check_count(what, count)?;
             let id = |at: usize| start.saturating_add(step.saturating_mul(at as isize)) as i64;
             Ok((&Vec::from_iter((0..count).map(id))).into())
         }
@@ -98,8 +101,11 @@ fn check_row(what: &str, array: &Array) -> PyResult<(usize, isize, bool)> {
 
 /// A broadcast view can be far longer than memory, so this comes before anything is listed.
 fn check_count(what: &str, count: usize) -> PyResult<()> {
-    let message = || format!("{what} has {count} entries, but must have at most {MAX_IDS}");
-    if count <= MAX_IDS { Ok(()) } else { Err(RangeError::new_err(message())) }
+    if count > MAX_IDS {
+        let message = format!("{what} has {count} entries, but must have at most {MAX_IDS}");
+        return Err(RangeError::new_err(message));
+    }
+    Error::check_memory("ids", count, size_of::<i64>()).map_err(raise)
 }
 
 /// The entries of a host array that has passed `check_row`, extended to 64 bits.

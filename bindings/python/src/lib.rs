@@ -12,6 +12,7 @@ mod ids;
 mod listing;
 mod owner;
 mod pool;
+mod producers;
 mod queue;
 mod raw;
 mod raw_pool;

@@ -1,19 +1,21 @@
 //! Turns nested lists of arrays, and the names of their axes, into the library's pool.
 
-use kvferry::{Axis, Device, Layout, Pool};
+use kvferry::{Axis, Device, Error, Layout, Pool};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::array::{Array, place};
-use crate::errors::{natural, raise};
-use crate::frameworks::IS_CUPY;
+use crate::errors::{RangeError, natural, raise, wrong_type};
 use crate::owner::Owner;
 
 pub const UNKNOWN_TYPE: &str = "an unknown type";
 
 /// Of block, layer, kv and head.
 const MAX_LISTED_AXES: usize = 4;
+const MAX_ARRAYS: usize = 1 << 28;
+/// Of the host's memory, with an array's name, its capsule and its description.
+const BYTES_PER_ARRAY: usize = 2048;
 
 /// At least one array, all in one place.
 pub struct Listing<'py> {
@@ -143,11 +145,6 @@ impl<'py> Listing<'py> {
         (arrays, listed, PyTuple::new(py, &self.lengths)?, own.trim()).into_pyobject(py)
     }
 
-    pub fn is_cupy(&self) -> PyResult<bool> {
-        let (_, first) = &self.objects[0];
-        IS_CUPY.call(first.py(), (first,))?.extract()
-    }
-
     /// The name and the size of each array's type, if that is a float.
     pub fn types(&self) -> PyResult<Vec<(String, usize)>> {
         let mut types = Vec::new();
@@ -185,35 +182,58 @@ fn with_extents(axes: &str, stated: &[(Axis, usize)]) -> String {
 /// A thing in a list, with its key if the list is a dict.
 pub type Item<'py> = (Option<String>, Bound<'py, PyAny>);
 
-fn items<'py>(list: &Bound<'py, PyAny>) -> Option<PyResult<Vec<Item<'py>>>> {
-    if let Ok(dict) = list.cast::<PyDict>() {
-        return Some(Ok(dict
-            .iter()
-            .map(|(key, value)| (Some(format!("{key:?}")), value))
-            .collect()));
+/// The number of things in `list`, if it is a list, a tuple or a dict.
+fn length(list: &Bound<PyAny>) -> Option<usize> {
+    let is_list = list.is_instance_of::<PyList>()
+        || list.is_instance_of::<PyTuple>()
+        || list.is_instance_of::<PyDict>();
+    is_list.then(|| list.len().ok())?
+}
+
+fn items<'py>(list: &Bound<'py, PyAny>) -> PyResult<Vec<Item<'py>>> {
+    match list.cast::<PyDict>() {
+        Ok(dict) => Ok(dict.iter().map(|(key, value)| (Some(format!("{key:?}")), value)).collect()),
+        Err(_) => list.try_iter()?.map(|item| Ok((None, item?))).collect(),
     }
-    let is_list = list.is_instance_of::<PyList>() || list.is_instance_of::<PyTuple>();
-    is_list.then(|| list.try_iter()?.map(|item| Ok((None, item?))).collect())
 }
 
 /// The length of each level of lists, and what is in the innermost. There is at least one thing.
 pub fn flatten<'py>(given: &Bound<'py, PyAny>) -> PyResult<(Vec<usize>, Vec<Item<'py>>)> {
-    let (mut lengths, mut level) = (Vec::new(), vec![(None, given.clone())]);
+    // Lists that repeat one list stand for far more than they hold, so they are counted first.
+    let (mut lengths, mut first) = (Vec::new(), given.clone());
     while lengths.len() < MAX_LISTED_AXES
-        && let Some(lists) =
-            level.iter().map(|(_, list)| items(list)).collect::<Option<PyResult<Vec<_>>>>()
+        && let Some(length) = length(&first)
     {
-        let lists = lists?;
-        let length = lists[0].len();
-        if let Some(odd) = lists.iter().find(|list| list.is_empty() || list.len() != length) {
-            return Err(PyValueError::new_err(format!(
-                "a list of the pool has {} entries, but must have {}",
-                odd.len(),
-                if length == 0 { "at least 1".into() } else { format!("{length}, like the first") }
-            )));
-        }
         lengths.push(length);
-        level = lists.concat();
+        let inner = first.cast::<PyDict>().map_or(first.clone(), |dict| dict.values().into_any());
+        first = inner.get_item(0).map_err(|_| {
+            PyValueError::new_err("a list of the pool has 0 entries, but must have at least 1")
+        })?;
+    }
+    let count = lengths.iter().fold(1usize, |count, &length| count.saturating_mul(length));
+    if count > MAX_ARRAYS {
+        let message = format!("the pool has {count} arrays, but must have at most {MAX_ARRAYS}");
+        return Err(RangeError::new_err(message));
+    }
+    Error::check_memory("arrays", count, BYTES_PER_ARRAY).map_err(raise)?;
+
+    let mut level = vec![(None, given.clone())];
+    for &expected in &lengths {
+        let mut next = Vec::with_capacity(level.len() * expected);
+        for (_, list) in &level {
+            match length(list) {
+                Some(found) if found == expected => next.extend(items(list)?),
+                Some(found) => {
+                    return Err(PyValueError::new_err(format!(
+                        "a list of the pool has {found} entries, but must have {expected}, like the first"
+                    )));
+                }
+                None => {
+                    return Err(wrong_type("an entry of the pool", list, "a list, like the first"));
+                }
+            }
+        }
+        level = next;
     }
     Ok((lengths, level))
 }

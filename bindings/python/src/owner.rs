@@ -4,14 +4,17 @@ use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 
+use crate::array::Array;
 use crate::frameworks::LEND;
 use crate::guard::Guard;
 use crate::held::Held;
+use crate::producers::Producers;
 use crate::queue::Queue;
 
 pub struct Owner {
     _memory: Box<dyn Send + Sync>,
     arrays: Arrays,
+    pub producers: Producers,
     /// The first process and GPU that queued work on it.
     user: OnceLock<(u32, usize)>,
 }
@@ -27,32 +30,34 @@ enum Arrays {
 }
 
 impl Owner {
-    /// `memory` keeps `arrays` alive. Each has a name for errors.
+    /// `exported` keeps `arrays` alive. Each has a name for errors.
     pub fn of_arrays(
         py: Python,
-        memory: impl Send + Sync + 'static,
+        exported: Vec<Array>,
         arrays: Vec<(String, Bound<PyAny>)>,
         is_pool: bool,
     ) -> PyResult<Self> {
-        Ok(Self { arrays: Arrays::Guarded(Guard::new(py, arrays, is_pool)?), ..Self::of(memory) })
+        Ok(Self {
+            arrays: Arrays::Guarded(Guard::new(py, arrays, is_pool)?),
+            producers: exported.iter().map(|array| &array.producers).collect(),
+            ..Self::of(exported)
+        })
     }
 
     /// For an array that only the call in hand will queue work on. A graph must be free to reuse
     /// its activations, but keeps what `stays_in_graphs`.
-    pub fn for_one_call(
-        memory: impl Send + Sync + 'static,
-        array: &Bound<PyAny>,
-        stays_in_graphs: bool,
-    ) -> Self {
+    pub fn for_one_call(exported: Array, array: &Bound<PyAny>, stays_in_graphs: bool) -> Self {
         Self {
             arrays: Arrays::Passing { array: Held::new(array.clone()), stays_in_graphs },
-            ..Self::of(memory)
+            producers: exported.producers.clone(),
+            ..Self::of(exported)
         }
     }
 
     /// For memory that nothing can take away.
     pub fn of(memory: impl Send + Sync + 'static) -> Self {
-        Self { _memory: Box::new(memory), arrays: Arrays::None, user: OnceLock::new() }
+        let (producers, user) = Default::default();
+        Self { _memory: Box::new(memory), arrays: Arrays::None, producers, user }
     }
 
     fn guard(&self) -> Option<&Guard> {

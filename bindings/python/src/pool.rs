@@ -40,7 +40,6 @@ pub struct Pool {
     others: Mutex<Vec<LibraryPool>>,
     pub owners: Vec<Arc<Owner>>,
     pub gpu: Option<usize>,
-    pub is_cupy: bool,
     /// The name and the size of each type of element. Memory that is known by address has none.
     pub types: Vec<(String, usize)>,
     buffer: Option<Buffer>,
@@ -49,12 +48,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    fn of(
-        own: LibraryPool,
-        owners: Vec<Arc<Owner>>,
-        is_cupy: bool,
-        mut types: Vec<(String, usize)>,
-    ) -> Self {
+    fn of(own: LibraryPool, owners: Vec<Arc<Owner>>, mut types: Vec<(String, usize)>) -> Self {
         types.sort_unstable();
         types.dedup();
         Self {
@@ -62,15 +56,10 @@ impl Pool {
             own,
             others: Mutex::default(),
             owners,
-            is_cupy,
             types,
             buffer: None,
             source: None,
         }
-    }
-
-    pub fn is_packed(&self) -> bool {
-        self.own.codec().is_some()
     }
 
     pub fn is_lossy(&self) -> bool {
@@ -123,9 +112,9 @@ impl Pool {
         // SAFETY: the owner keeps the arrays, and all work keeps the owner or tells PyTorch.
         let (own, axes) = unsafe { listing.pool(arrays.py(), axes, extents) }?;
         let source = Some(Held::new(listing.source(arrays.py(), &axes)?.into_any()));
-        let (is_cupy, types) = (listing.is_cupy()?, listing.types()?);
+        let types = listing.types()?;
         let owners = vec![Arc::new(listing.into_owner(arrays.py())?)];
-        Ok(Self { source, ..Self::of(own, owners, is_cupy, types) })
+        Ok(Self { source, ..Self::of(own, owners, types) })
     }
 
     /// A pool of memory that is known only by address, on the host or on `gpu`, by default the
@@ -146,7 +135,7 @@ impl Pool {
     ) -> PyResult<Self> {
         // SAFETY: the caller vouches for the memory.
         let own = unsafe { raw_pool(ptrs, axes, shape, strides, itemsize, gpu) }?;
-        let pool = Self::of(own, vec![Arc::new(Owner::of(()))], false, Vec::new());
+        let pool = Self::of(own, vec![Arc::new(Owner::of(()))], Vec::new());
         Ok(Self { gpu: pool.gpu.filter(|_| pool.own.is_on_device()), ..pool })
     }
 
@@ -160,7 +149,6 @@ impl Pool {
         Ok(Self::of(
             py.detach(|| LibraryPool::join(&own)).map_err(raise)?,
             pools.iter().flat_map(|pool| pool.owners.clone()).collect(),
-            pools.iter().any(|pool| pool.is_cupy),
             pools.iter().flat_map(|pool| pool.types.clone()).collect(),
         ))
     }
@@ -206,12 +194,7 @@ impl Pool {
             };
             own?.for_device(&device)
         });
-        let like = Self::of(
-            own.map_err(raise)?,
-            vec![storage.owner.clone()],
-            storage.is_cupy,
-            pool.types.clone(),
-        );
+        let like = Self::of(own.map_err(raise)?, vec![storage.owner.clone()], pool.types.clone());
         Ok(Self { buffer: Some(Buffer { storage, shape: [blocks, block_bytes] }), ..like })
     }
 

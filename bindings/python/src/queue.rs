@@ -1,11 +1,12 @@
-//! The caller's stream.
+//! The caller's stream, and its order among the streams of the arrays' libraries.
 
 use kvferry::{Device, Stream};
 use pyo3::prelude::*;
 
 use crate::Object;
 use crate::errors::raise;
-use crate::frameworks::STREAM_HANDLE;
+use crate::frameworks::{ORDER, STREAM_HANDLE};
+use crate::producers::Producers;
 
 pub struct Queue<'a, 'py> {
     pub device: Device,
@@ -16,6 +17,8 @@ pub struct Queue<'a, 'py> {
     /// Whether that is CuPy's.
     pub is_cupy: bool,
     pub is_capturing: bool,
+    /// The current streams of PyTorch and CuPy, if the arrays are of both.
+    pub beside: Vec<Stream>,
 }
 
 impl<'a, 'py> Queue<'a, 'py> {
@@ -23,24 +26,55 @@ impl<'a, 'py> Queue<'a, 'py> {
         py: Python<'py>,
         gpu: usize,
         given: Option<Object<'a, 'py>>,
-        is_cupy: bool,
+        producers: &Producers,
     ) -> PyResult<Self> {
-        let handle: usize = STREAM_HANDLE.call(py, (given, gpu, is_cupy))?.extract()?;
         let device = Device::open(gpu).map_err(raise)?;
-        // SAFETY: the caller names a live stream of this GPU, and it is used only during the call.
-        let stream = unsafe { device.borrow_stream(handle as _) }.map_err(raise)?;
+        let stream = |given: Option<Object>, is_cupy: bool| {
+            let handle: usize = STREAM_HANDLE.call(py, (given, gpu, is_cupy))?.extract()?;
+            // SAFETY: it is a live stream of this GPU, and is used only during the call.
+            unsafe { device.borrow_stream(handle as _) }.map_err(raise)
+        };
+        let (mut is_cupy, mut beside) = (producers.has_cupy, Vec::new());
+        if producers.has_cupy && producers.has_torch {
+            beside = vec![stream(None, false)?, stream(None, true)?];
+            // Work that missed PyTorch's capture would run once, and never in its graph.
+            is_cupy = !beside[0].is_capturing().map_err(raise)?;
+        }
+        let stream = stream(given, is_cupy)?;
         let is_capturing = stream.is_capturing().map_err(raise)?;
-        Ok(Self { device, gpu, stream, given, is_cupy, is_capturing })
+        // A capture can wait for nothing outside it, nor can anything wait for it.
+        beside.retain(|other| {
+            other.as_raw() != stream.as_raw() && !is_capturing && other.is_capturing() == Ok(false)
+        });
+        Ok(Self { device, gpu, stream, given, is_cupy, is_capturing, beside })
     }
-}
 
-/// Lets `enqueue` queue work, and keeps `owners` until it is done, even if only a part was queued.
-pub fn submit<T>(
-    stream: &Stream,
-    owners: Vec<impl Send + 'static>,
-    enqueue: impl FnOnce() -> kvferry::Result<T>,
-) -> kvferry::Result<T> {
-    let queued = enqueue();
-    let kept = (!owners.is_empty()).then(|| stream.keep_alive(owners)).transpose();
-    queued.and_then(|value| kept.map(|_| value))
+    /// Lets `enqueue` queue work after what produces its arrays, and keeps `owners` until it is
+    /// done, even if only a part was queued.
+    pub fn submit<T: Send>(
+        &self,
+        py: Python,
+        producers: &Producers,
+        owners: Vec<impl Send + 'static>,
+        enqueue: impl FnOnce(&Stream) -> kvferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        let Self { device, stream, beside, .. } = self;
+        for array in producers.others.iter().filter(|_| !self.is_capturing) {
+            ORDER.call(py, (array.bind(py), stream.as_raw() as usize))?;
+        }
+        // With no stream given, each library's later work may count on the result.
+        let followers = if self.given.is_none() { &beside[..] } else { &[] };
+        let follow = |later: &Stream, earlier: &Stream| {
+            let event = device.event()?;
+            earlier.record(&event).and_then(|()| later.wait(&event))
+        };
+        let submit = || {
+            beside.iter().try_for_each(|other| follow(stream, other))?;
+            let queued = enqueue(stream);
+            let kept = (!owners.is_empty()).then(|| stream.keep_alive(owners)).transpose();
+            let value = queued.and_then(|value| kept.map(|_| value))?;
+            followers.iter().try_for_each(|other| follow(other, stream)).map(|()| value)
+        };
+        py.detach(submit).map_err(raise)
+    }
 }

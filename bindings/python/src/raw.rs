@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use crate::Object;
 use crate::array::place;
 use crate::errors::{integer, raise};
-use crate::frameworks::IS_CUPY;
 use crate::ids::{Integers, is_single_integer};
 use crate::owner::Owner;
 use crate::scratch::options;
@@ -92,7 +91,5 @@ pub fn copy_raw<'py>(
             arrays.map(|(array, (_, table))| Arc::new(Owner::for_one_call(array, table, true))),
         );
     }
-    let (is_on_host, is_cupy) =
-        (plan.route() == Route::Cpu, IS_CUPY.call(py, (src_ptrs,))?.extract()?);
-    Plan { is_on_host, ..Plan::new(plan, gpu, read, is_cupy) }.submit(py, stream)
+    Plan { is_on_host: plan.route() == Route::Cpu, ..Plan::new(plan, gpu, read) }.submit(py, stream)
 }

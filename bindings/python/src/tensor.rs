@@ -8,8 +8,9 @@ use pyo3::prelude::*;
 use crate::Object;
 use crate::array::{Array, place};
 use crate::errors::raise;
-use crate::frameworks::{EMPTY, IS_CUPY, LEND, TYPE_NAME};
-use crate::queue::{self, Queue};
+use crate::frameworks::{EMPTY, LEND, TYPE_NAME};
+use crate::producers::Producers;
+use crate::queue::Queue;
 
 /// What a call knows of an array. The call keeps the array itself.
 pub struct Tensor {
@@ -18,13 +19,14 @@ pub struct Tensor {
     pub extents: Vec<usize>,
     /// In elements, and 0 where the extent is 1.
     pub strides: Vec<usize>,
-    pub element_bytes: usize,
+    /// Whether it holds bools, or integers of one byte.
+    pub has_flags: bool,
     /// Or the name of a type that is none.
     element: Result<Element, String>,
 }
 
 impl Tensor {
-    fn wrong_type(&self, remedy: impl std::fmt::Display) -> PyErr {
+    pub fn wrong_type(&self, remedy: impl std::fmt::Display) -> PyErr {
         let found = self.element.as_ref().map_or_else(String::clone, Element::to_string);
         PyTypeError::new_err(format!("{} holds {found}{remedy}", self.name))
     }
@@ -96,8 +98,9 @@ impl Tensor {
 /// One computation: its GPU and framework, which are those of its first array, and all its arrays.
 pub struct Call<'a, 'py> {
     first: Object<'a, 'py>,
-    pub queue: Queue<'a, 'py>,
-    /// The queue's GPU, with the kernels that were asked for.
+    stream: Option<Object<'a, 'py>>,
+    gpu: usize,
+    /// That GPU, with the kernels that were asked for.
     pub device: Device,
     arrays: Vec<(Bound<'py, PyAny>, Array)>,
 }
@@ -109,14 +112,13 @@ impl<'a, 'py> Call<'a, 'py> {
         portable: bool,
         stream: Option<Object<'a, 'py>>,
     ) -> PyResult<(Self, Tensor)> {
-        let (py, array) = (first.py(), Array::new(name, first)?);
+        let array = Array::new(name, first)?;
         let gpu = array.gpu.ok_or_else(|| {
             PyValueError::new_err(format!("{name} is on the host, but must be on a GPU"))
         })?;
         let device = Device::open_with(gpu, &DeviceOptions::new().portable_kernels(portable))
             .map_err(raise)?;
-        let queue = Queue::new(py, gpu, stream, IS_CUPY.call(py, (first,))?.extract()?)?;
-        let mut call = Self { first, queue, device, arrays: Vec::new() };
+        let mut call = Self { first, stream, gpu, device, arrays: Vec::new() };
         let tensor = call.describe(name, first, array)?;
         Ok((call, tensor))
     }
@@ -136,11 +138,11 @@ impl<'a, 'py> Call<'a, 'py> {
         given: &Bound<'py, PyAny>,
         array: Array,
     ) -> PyResult<Tensor> {
-        if array.gpu != Some(self.queue.gpu) {
+        if array.gpu != Some(self.gpu) {
             return Err(PyValueError::new_err(format!(
                 "{name} is on {}, but must be on GPU {}",
                 place(array.gpu),
-                self.queue.gpu
+                self.gpu
             )));
         }
         let strides = array
@@ -170,7 +172,11 @@ impl<'a, 'py> Call<'a, 'py> {
             memory,
             extents: array.extents.clone(),
             strides,
-            element_bytes: array.element_bytes,
+            has_flags: array.element_bytes == 1
+                && matches!(
+                    DLDataTypeCode(array.element.code.into()),
+                    DLDataTypeCode::kDLBool | DLDataTypeCode::kDLInt | DLDataTypeCode::kDLUInt
+                ),
             element,
         };
         self.keep(given, array);
@@ -188,33 +194,31 @@ impl<'a, 'py> Call<'a, 'py> {
         EMPTY.call(self.first.py(), (self.first, extents, dtype, channels_last))
     }
 
-    /// Queues the plans in turn, and prints them if the caller `explains`.
+    /// Queues the plan, and prints it if the caller `explains`.
     pub fn submit(
         self,
         explains: bool,
-        plans: impl FnOnce(&Device) -> kvferry::Result<Vec<Plan<'static>>> + Send,
+        plan: impl FnOnce(&Device) -> kvferry::Result<Plan<'static>> + Send,
     ) -> PyResult<()> {
-        let (py, Self { queue, device, arrays, .. }) = (self.first.py(), self);
-        let (objects, arrays): (Vec<_>, Vec<_>) = arrays.into_iter().unzip();
+        let (py, Self { stream, gpu, device, arrays, .. }) = (self.first.py(), self);
+        let (objects, arrays): (Vec<_>, Vec<Array>) = arrays.into_iter().unzip();
+        let producers = Producers::from_iter(arrays.iter().map(|array| &array.producers));
+        let queue = Queue::new(py, gpu, stream, &producers)?;
         let are_lent: Vec<bool> = match queue.is_cupy {
             true => vec![false; arrays.len()],
-            false => LEND
-                .call(py, (objects, queue.given, queue.stream.as_raw() as usize, queue.gpu))?
-                .extract()?,
+            false => {
+                LEND.call(py, (objects, stream, queue.stream.as_raw() as usize, gpu))?.extract()?
+            }
         };
         let (lent, held): (Vec<_>, Vec<_>) =
             arrays.into_iter().zip(are_lent).partition(|&(_, is_lent)| is_lent);
-        let stream = &queue.stream;
-        let submit = || {
-            let plans = plans(&device)?;
+        let plan = queue.submit(py, &producers, held, |stream| {
+            let plan = plan(&device)?;
             // SAFETY: each array is held until the work is done, or PyTorch knows of the stream.
-            let enqueue =
-                || plans.iter().try_for_each(|plan| unsafe { plan.enqueue(stream) }.map(drop));
-            queue::submit(stream, held, enqueue).map(|()| plans)
-        };
-        let plans = py.detach(submit).map_err(raise)?;
+            unsafe { plan.enqueue(stream) }.map(|_| plan)
+        })?;
         drop(lent);
-        for plan in plans.iter().filter(|_| explains) {
+        if explains {
             py.import("builtins")?.call_method1("print", (plan.to_string(),))?;
         }
         Ok(())

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use kvferry::{Device, Error, Ids, Route, Transfer};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
 use crate::Object;
-use crate::errors::{integer, natural, raise, warn};
+use crate::errors::{integer, natural, raise};
 use crate::frameworks::GPU_OF_STREAM;
 use crate::held::Held;
 use crate::ids::{ids, span};
@@ -77,7 +77,7 @@ transfer_function! {
     /// Moves block `src_blocks[i]` of `src` to block `dst_blocks[i]` of `dst`, for every `i`.
     ///
     /// Ids are lists, ranges or integer arrays. Those on the GPU are read when the work runs, and
-    /// one that is out of range is skipped and reported by `Work.check_ids`. A pair whose
+    /// one that is out of range is skipped. `Work.wait` reports that, and ids that collide. A pair whose
     /// destination is `padding_id` is skipped. With `in_place`, one pool's ids may be both read and
     /// written, as if every source were read before any write.
     ///
@@ -110,8 +110,12 @@ transfer_function! {
 /// The GPU of `stream` or, if that does not say, the current one.
 pub fn gpu_for(py: Python, stream: Option<Object>) -> PyResult<usize> {
     match GPU_OF_STREAM.call(py, (stream,))?.extract()? {
-        Some(gpu) => Ok(gpu),
-        None => Ok(Device::current().map_err(raise)?.info().map_or(0, |info| info.ordinal)),
+        (Some(gpu), _) => Ok(gpu),
+        (None, handle @ 0usize..) => {
+            // SAFETY: the caller names a live stream, and 0 is the legacy one.
+            let device = unsafe { Device::of_stream(handle as _) }.map_err(raise)?;
+            Ok(device.info().map_or(0, |info| info.ordinal))
+        }
     }
 }
 
@@ -155,8 +159,8 @@ impl Call<'_, '_> {
         user.map_or_else(|| gpu_for(py, self.stream), Ok).map(Some)
     }
 
-    /// Movement converts nothing, so bits of another float type become other numbers.
-    fn warn_of_mixed_types(&self, py: Python) -> PyResult<()> {
+    /// Movement converts nothing, so bits of another float type would become other numbers.
+    fn check_types(&self) -> PyResult<()> {
         let [src, dst] = self.pools.map(|pool| &pool.types);
         let is_lossy = self.pools.iter().any(|pool| pool.is_lossy());
         let mut pairs = src.iter().flat_map(|from| dst.iter().map(move |to| (from, to)));
@@ -167,18 +171,9 @@ impl Call<'_, '_> {
                 .all(|(name, _)| name.contains("float") || (is_lossy && name.contains("int")));
             are_numbers && from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
         }) {
-            Some(((from, _), (to, _))) if self.pools.iter().any(|pool| pool.is_packed()) => {
-                Err(pyo3::exceptions::PyTypeError::new_err(format!(
-                    "the source holds {from} and the destination {to}, but to pack or unpack they must hold one type"
-                )))
-            }
-            Some(((from, _), (to, _))) => warn(
-                py,
-                1,
-                format!(
-                    "the source holds {from} and the destination {to}; their bits are moved as they are, not converted"
-                ),
-            ),
+            Some(((from, _), (to, _))) => Err(PyTypeError::new_err(format!(
+                "the source holds {from} and the destination {to}, but they must hold one type; to move the bits, view one as integers"
+            ))),
             None => Ok(()),
         }
     }
@@ -193,7 +188,12 @@ impl Call<'_, '_> {
             if let Some(array) = array {
                 gpu_of_ids = gpu_of_ids.or(array.gpu);
                 read.push(Arc::new(match is_kept {
-                    true => Owner::of_arrays(py, array, vec![(what.into(), given.clone())], false)?,
+                    true => Owner::of_arrays(
+                        py,
+                        vec![array],
+                        vec![(what.into(), given.clone())],
+                        false,
+                    )?,
                     false => Owner::for_one_call(array, given, true),
                 }));
             }
@@ -225,14 +225,13 @@ impl Call<'_, '_> {
         transfer = if self.in_place { transfer.in_place() } else { transfer };
 
         let plan = py.detach(|| transfer.plan(&options)).map_err(raise)?;
-        self.warn_of_mixed_types(py)?;
+        self.check_types()?;
         Ok(Plan {
             plan,
             gpu,
             read,
             written: dst.owners.clone(),
             first_layer,
-            is_cupy: src.is_cupy || dst.is_cupy,
             is_on_host: src.gpu.or(dst.gpu).is_none(),
             stream: self.stream.cloned().map(Held::new),
         })

@@ -12,7 +12,8 @@ use crate::Object;
 use crate::errors::{integer, raise};
 use crate::held::Held;
 use crate::owner::Owner;
-use crate::queue::{self, Queue};
+use crate::producers::Producers;
+use crate::queue::Queue;
 use crate::timer::Timer;
 
 /// How long a wait goes without looking for Ctrl-C.
@@ -31,7 +32,6 @@ pub struct Plan {
     pub written: Vec<Arc<Owner>>,
     /// The destination's first layer.
     pub first_layer: usize,
-    pub is_cupy: bool,
     /// Such a run waits, unless it is given a stream.
     pub is_on_host: bool,
     pub stream: Option<Held>,
@@ -74,7 +74,7 @@ impl Plan {
         let stream = self.stream_or_own(py, stream);
         match self.gpu_for(py, stream)? {
             Some(gpu) => {
-                let queue = Queue::new(py, gpu, stream, self.is_cupy)?;
+                let queue = Queue::new(py, gpu, stream, &self.producers())?;
                 // Without a stream of the caller's, nothing could wait for the host's copy.
                 let waits = self.is_on_host && stream.is_none() && !queue.is_capturing;
                 self.enqueue(py, &queue, |stream| {
@@ -101,19 +101,13 @@ impl Plan {
 
 impl Plan {
     /// For work that is queued on the stream that it is given, and has no layers.
-    pub fn new(
-        plan: kvferry::Plan<'static>,
-        gpu: Option<usize>,
-        read: Vec<Arc<Owner>>,
-        is_cupy: bool,
-    ) -> Self {
+    pub fn new(plan: kvferry::Plan<'static>, gpu: Option<usize>, read: Vec<Arc<Owner>>) -> Self {
         Self {
             plan,
             gpu,
             read,
             written: Vec::new(),
             first_layer: 0,
-            is_cupy,
             is_on_host: false,
             stream: None,
         }
@@ -124,7 +118,9 @@ impl Plan {
         let stream = self.stream_or_own(py, stream);
         let (gpu, layers) = (self.gpu_for(py, stream)?, self.layers());
         let (progress, layer_events, taken) = match gpu {
-            Some(gpu) => self.enqueue_timed(py, &Queue::new(py, gpu, stream, self.is_cupy)?)?,
+            Some(gpu) => {
+                self.enqueue_timed(py, &Queue::new(py, gpu, stream, &self.producers())?)?
+            }
             None => {
                 let start = Instant::now();
                 let taken = py.detach(|| self.plan.run()).map_err(raise)?;
@@ -139,7 +135,7 @@ impl Plan {
             layers,
             layer_events,
             gpu,
-            is_cupy: self.is_cupy,
+            producers: Producers { others: Vec::new(), ..self.producers() },
         };
         if let (Progress::Queued(timer), true) =
             (&work.progress, self.is_on_host && stream.is_none())
@@ -151,6 +147,10 @@ impl Plan {
 
     fn owners(&self) -> impl Iterator<Item = &Arc<Owner>> {
         self.read.iter().chain(&self.written)
+    }
+
+    fn producers(&self) -> Producers {
+        self.owners().map(|owner| &owner.producers).collect()
     }
 
     /// The destination's layers, if it goes layer by layer.
@@ -181,11 +181,11 @@ impl Plan {
         queue: &Queue,
         work: impl FnOnce(&Stream) -> kvferry::Result<T> + Send,
     ) -> PyResult<T> {
-        let (mut held, stream) = (Vec::new(), &queue.stream);
+        let mut held = Vec::new();
         for owner in self.owners() {
             held.extend(owner.prepare(py, queue)?.then(|| owner.clone()));
         }
-        py.detach(|| queue::submit(stream, held, || work(stream))).map_err(raise)
+        queue.submit(py, &self.producers(), held, work)
     }
 
     fn enqueue_timed(&self, py: Python, queue: &Queue) -> PyResult<(Progress, Vec<Event>, Route)> {
@@ -245,7 +245,7 @@ pub struct Work {
     layers: Option<Range<usize>>,
     layer_events: Vec<Event>,
     gpu: Option<usize>,
-    is_cupy: bool,
+    producers: Producers,
 }
 
 enum Progress {
@@ -347,6 +347,8 @@ impl Work {
         event: &Event,
     ) -> PyResult<()> {
         let Some(gpu) = self.gpu else { return Ok(()) };
-        Queue::new(py, gpu, stream, self.is_cupy)?.stream.wait(event).map_err(raise)
+        let queue = Queue::new(py, gpu, stream, &self.producers)?;
+        let others = queue.beside.iter().filter(|_| stream.is_none());
+        others.chain([&queue.stream]).try_for_each(|stream| stream.wait(event)).map_err(raise)
     }
 }

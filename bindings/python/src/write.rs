@@ -51,12 +51,7 @@ pub fn write<'py>(
 
     let write = kvferry::write(&own, layer, keys, values, ids);
     let write = conversion.into_iter().fold(write, |write, (from, to)| write.converting(from, to));
-    let plan = Plan::new(
-        py.detach(|| write.plan()).map_err(raise)?,
-        Some(gpu),
-        inputs.owners,
-        pool.is_cupy,
-    );
+    let plan = Plan::new(py.detach(|| write.plan()).map_err(raise)?, Some(gpu), inputs.owners);
     Plan { written: pool.owners.clone(), ..plan }.submit(py, stream)
 }
 

@@ -53,7 +53,7 @@ def test_masks_on_views_of_one_projection(torch, dim, dtype, portable):
         ({"window": (-1, 0)}, offset <= 0),
         ({"mask": mask}, mask[:, None]),
         ({"mask": torch.stack([mask, ~mask] * 2, 1)}, torch.stack([mask, ~mask] * 2, 1)),
-        ({"mask": mask.half(), "causal": True}, mask[:, None] & (offset <= 0)),
+        ({"mask": mask.byte(), "causal": True}, mask[:, None] & (offset <= 0)),
         ({"mask": mask[:1, None, :1]}, mask[:1, None, :1]),
     ]:
         out, sums = kvferry.attention(q, k, v, **arguments, return_lse=True, portable=portable)

@@ -3,7 +3,6 @@
 import mmap
 import pathlib
 import re
-import warnings
 from multiprocessing import shared_memory
 
 import numpy as np
@@ -161,17 +160,16 @@ def test_the_culprit_is_named():
         kvferry.transfer(src, overlapping, range(4), range(4))
 
 
-def test_two_float_types_exchange_bits_with_a_warning():
+def test_two_float_types_are_refused_but_integers_carry_any_bits():
     ml_dtypes = pytest.importorskip("ml_dtypes", reason="NOT RUN: ml_dtypes is not installed")
     src, dst = np.full((1, 8), -0.92, np.float16), np.zeros((1, 8), ml_dtypes.bfloat16)
-    pools = [kvferry.Pool(array, "block dim") for array in (src, dst, noise(1, 8))]
+    pools = [kvferry.Pool(array, "block dim") for array in (src, dst, dst.view(np.uint16))]
     for source in (pools[0], kvferry.Pool.like(pools[0], buffer=src)):
-        with pytest.warns(UserWarning, match="holds float16 and the destination bfloat16"):
+        with pytest.raises(TypeError, match="holds float16 and the destination bfloat16"):
             kvferry.transfer(source, pools[1], [0], [0])
+    assert not dst.any()
+    kvferry.transfer(pools[0], pools[2], [0], [0])
     assert dst.tobytes() == src.tobytes()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        kvferry.transfer(pools[0], pools[2], [0], [0])
 
 
 def test_a_null_block_and_compaction_in_place():

@@ -233,7 +233,7 @@ def test_the_operators_pass_opcheck(torch):
         (ops.attention, (q, k, k), {}),
         (
             ops.attention,
-            (q.clone().requires_grad_(), k, k, mask, True, 0.1),
+            (q, k, k, mask, True, 0.1),
             {"key_lengths": lengths},
         ),
         (ops.attention_into, (torch.empty_like(q), True, q, k, k), {"window": [8, 8]}),
@@ -245,27 +245,12 @@ def test_the_operators_pass_opcheck(torch):
         torch.library.opcheck(op.default, arguments, keywords)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_float_mask_is_never_taken_for_its_inverse(torch, dtype):
-    dtype = getattr(torch, dtype)
-    q, visible = halves(torch, 2, 40, 70, 64).to(dtype), torch.rand(2, 70, 70, device="cuda") < 0.5
-    expected, out = kvferry.attention(q, q, q, visible), torch.zeros_like(q)
-    mask = torch.where(visible, 1.0, -0.0).to(dtype)
-    with pytest.warns(UserWarning, match="pass bools") as caught:
-        assert kvferry.attention(q, q, q, mask).equal(expected)
-    assert caught[0].filename == __file__
-
-    mask[1, 69, 68] = torch.finfo(dtype).min
-    with pytest.raises(ValueError, match="bias="):
-        kvferry.attention(q, q, q, mask, out=out)
-    assert not out.any()
-    graph = torch.cuda.CUDAGraph()
-    with pytest.warns(UserWarning), torch.cuda.graph(graph):
-        kvferry.attention(q, q, q, mask, out=out)
-    graph.replay()
-    assert out[1, :, 69].isnan().all()
-    out[1, :, 69] = expected[1, :, 69]
-    assert out.equal(expected)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float8_e4m3fn"])
+def test_a_float_mask_is_refused(torch, dtype):
+    q = halves(torch, 2, 4, 70, 64)
+    mask = torch.zeros(2, 70, 70, device="cuda").to(getattr(torch, dtype))
+    with pytest.raises(TypeError, match=r"bias=.*\.bool\(\)"):
+        kvferry.attention(q, q, q, mask)
 
 
 def test_tables_of_any_strides_and_errors_that_name_their_argument(torch):

@@ -23,16 +23,6 @@ impl<'a> Attention<'a> {
         Checked::new(self)?.fused(device.gpu()?.hardware())?.bind(device)
     }
 
-    /// Plans a search for negative values in a mask of halves. They show an additive mask, which
-    /// attention would read as its inverse.
-    ///
-    /// If there is one, it sets the u32 in `found` to 1. Where nobody can read that, as in a graph,
-    /// pass `None` and run it after the attention: those rows of the output then become NaN.
-    #[doc(hidden)]
-    pub fn plan_mask_check(self, device: &Device, found: Option<Memory<'a>>) -> Result<Plan<'a>> {
-        Checked::new(self)?.mask_check(found)?.bind(device)
-    }
-
     pub(crate) fn plan_naive(self, device: &Device, scores: Memory<'a>) -> Result<Plan<'a>> {
         Checked::new(self)?.naive(scores)?.bind(device)
     }

@@ -61,7 +61,21 @@ impl Device {
     /// Opens the GPU that the CUDA runtime would use on this thread: that of the current context,
     /// which must be a primary one, or GPU 0 if there is none.
     pub fn current() -> Result<Self> {
-        let Some(current) = Context::current()? else { return Self::open(0) };
+        Self::of_context(Context::current()?)
+    }
+
+    /// Opens the GPU of a `CUstream` or `cudaStream_t`. For a default stream, that is the
+    /// [`current`](Self::current) one.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    pub unsafe fn of_stream(raw: *mut c_void) -> Result<Self> {
+        // SAFETY: the same contract.
+        Self::of_context(unsafe { Context::of_stream(raw as usize) }?)
+    }
+
+    fn of_context(context: Option<Context>) -> Result<Self> {
+        let Some(current) = context else { return Self::open(0) };
         let device = Self::open(current.ordinal)?;
         if device.gpu()?.context() != current {
             return Err(Error::invalid("the current context", "a private one", "a primary one"));
@@ -119,9 +133,9 @@ impl Device {
     /// Loading a kernel waits for every stream of the GPU, so an engine calls this as it starts.
     /// To load a codec's kernels, plan a transfer to a packed pool and one from it.
     pub fn load_kernels(&self) -> Result<()> {
-        use kvferry_kernels::movement::{GATHER, PAIRS, STRIDED, STRIDED_BY_LINES};
+        use kvferry_kernels::movement::{PAIRS, STRIDED, STRIDED_BY_LINES};
         // Tables are uploaded as a pair.
-        let entries = [STRIDED.inline, STRIDED.indirect, STRIDED_BY_LINES, GATHER, PAIRS.inline];
+        let entries = [STRIDED.inline, STRIDED.indirect, STRIDED_BY_LINES, PAIRS.inline];
         self.gpu.map_or(Ok(()), |gpu| {
             entries.into_iter().try_for_each(|entry| gpu.function(entry).map(drop))
         })

@@ -92,6 +92,7 @@ driver_api! {
 
         cuStreamCreateWithPriority(stream: *mut Handle, flags: u32, priority: i32);
         cuStreamDestroy_v2(stream: Handle);
+        cuStreamGetCtx(stream: Handle, context: *mut Handle);
         cuStreamSynchronize(stream: Handle);
         cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32);
         cuEventCreate(event: *mut Handle, flags: u32);

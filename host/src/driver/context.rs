@@ -63,6 +63,22 @@ impl Context {
         Ok(Some(Self { raw, ordinal: device as usize }))
     }
 
+    /// The context of `stream`, or the thread's current one for a default stream.
+    ///
+    /// # Safety
+    /// `stream` is alive.
+    pub unsafe fn of_stream(stream: Handle) -> Result<Option<Self>> {
+        /// 0 and 1 name the legacy stream, and this the thread's own.
+        const PER_THREAD: Handle = 2;
+        if stream <= PER_THREAD {
+            return Self::current();
+        }
+        let mut raw = 0;
+        // SAFETY: the same contract, and the pointer is to a local.
+        unsafe { api::cuStreamGetCtx(stream, &mut raw) }?;
+        Self { raw, ordinal: 0 }.with(Self::current)
+    }
+
     /// Runs `call` in this context, then puts the thread's own back.
     pub fn with<T>(self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         struct Pop;

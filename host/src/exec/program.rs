@@ -8,7 +8,7 @@ use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
-    BadId, Entries, INLINE_U64S, MAX_THREADS, PAIRS, Pairs, Run, Tiling,
+    BadId, Collisions, Entries, INLINE_U64S, MAX_THREADS, PAIRS, Pairs, Run, Tiling,
 };
 use kvferry_kernels::packing::Field;
 
@@ -27,7 +27,8 @@ pub struct Report {
 
 impl Report {
     /// The first u64 holds the address of a [`BadId`], which lies in the host's copy of the tables.
-    pub const ADDRESS: Table = Table::own(0);
+    /// The second holds that of the cells of [`Collisions`].
+    pub const ADDRESS: Table = Collisions::REPORT;
     pub const BAD_ID_OFFSET: u64 = 16;
     const U64S: usize = 4;
 
@@ -35,6 +36,11 @@ impl Report {
         if let Some((field, found, expected)) = Field::of_report(bad) {
             let whose = format!("the packed block at position {position}");
             return Err(wrong_field(&whose, field, found, expected));
+        }
+        if let BadId::WRITTEN_TWICE | BadId::READ_AND_WRITTEN = side {
+            let other = if side == BadId::WRITTEN_TWICE { Side::Destination } else { Side::Source };
+            let other = (other, (value >> 32) as usize);
+            return Err(self.unit.collision(value as i32, position as usize, other));
         }
         let Some(side) = (side as usize).checked_sub(1) else { return Ok(()) };
         let (limit, noun, position) =
@@ -52,6 +58,8 @@ pub struct Program {
     /// Device u64s, after `tables`, that the launches write.
     pub scratch_u64s: usize,
     pub report: Option<Report>,
+    /// For its first launch, if the host cannot rule them out.
+    pub collisions: Option<Collisions>,
     /// The u64 of `tables` that is to hold the address of the scratch, on a multiple of 256.
     pub scratch_address: Option<usize>,
     /// The number of launches up to the end of each layer, if the work goes layer by layer.

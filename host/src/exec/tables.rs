@@ -84,10 +84,12 @@ impl Pooled {
     /// Puts the block's own addresses in the program's tables.
     fn new(gpu: Gpu, program: &mut Program) -> Result<Self> {
         let bytes = size_of_val(&program.tables[..]);
-        let handle = gpu.shared.table_pool.acquire(bytes + program.scratch_u64s * 8)?;
+        let cells = bytes + program.scratch_u64s * 8;
+        let cell_bytes = program.collisions.map_or(0, |collisions| 4 << collisions.cell_bits);
+        let handle = gpu.shared.table_pool.acquire(cells + cell_bytes)?;
         let (src, dst) = (handle.host_address(), handle.device_address());
         if program.report.is_some() {
-            program.tables[0] = src + Report::BAD_ID_OFFSET;
+            program.tables[..2].copy_from_slice(&[src + Report::BAD_ID_OFFSET, dst + cells as u64]);
         }
         if let Some(index) = program.scratch_address {
             program.tables[index] = (dst + bytes as u64).next_multiple_of(256);

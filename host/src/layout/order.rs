@@ -10,8 +10,6 @@ pub const VLLM_LBHNC: &str = "layer | block head token kv dim";
 pub const VLLM_NHD: &str = "layer | kv block token head dim";
 /// The same with heads before tokens. It does not fit 0.35 either.
 pub const VLLM_HND: &str = "layer | kv block head token dim";
-/// Another name for [`VLLM_LBHNC`].
-pub const VLLM_PACKED: &str = VLLM_LBHNC;
 /// TensorRT-LLM's pool, heads before tokens.
 pub const TRTLLM_HND: &str = "block layer kv head token dim";
 /// TensorRT-LLM's pool, for a back end that keeps tokens before heads.

@@ -16,6 +16,7 @@ use crate::device::location::Location;
 use crate::device::pointer_info::PointerInfo;
 use crate::error::{check_equal, check_range};
 use crate::exec::executor::Executor;
+use crate::types::ids::MAX_PAIRS;
 use crate::types::memory_kind::MemoryKinds;
 use crate::{
     Device, Error, Layout, Memory, Options, Plan, Pool, Result, Route, Shape, Side, transfer,
@@ -41,8 +42,13 @@ impl Device {
         pairs: impl IntoIterator<Item = (Memory<'a>, Memory<'a>)>,
         options: &Options,
     ) -> Result<Plan<'a>> {
-        let mut gpus = Vec::new();
-        let runs = pairs.into_iter().enumerate().map(|(index, (src, dst))| {
+        let (pairs, mut gpus) = (pairs.into_iter(), Vec::new());
+        pairs::check_count(pairs.size_hint().0)?;
+        let runs = pairs.enumerate().map(|(index, (src, dst))| {
+            // An iterator need not know its length.
+            if index.is_power_of_two() {
+                pairs::check_count(index + 1)?;
+            }
             let destination = format_args!("the destination of pair {index}");
             check_equal(format_args!("the length of {destination}"), dst.len(), src.len())?;
             dst.check_writable(destination)?;
@@ -128,7 +134,7 @@ impl Device {
         if count == 0 || matches!(sizes, Sizes::Same(0)) {
             return Ok(Plan::empty(self, Traffic::default().summary(choice)));
         }
-        pairs::check_count(count)?;
+        check_range("the number of pairs", count, 0, MAX_PAIRS)?;
         let mut pointers = PointerInfo::new(self.context());
         let src = pointers.add_table("the table of sources", sources as u64, count, 8, None)?;
         let dst =

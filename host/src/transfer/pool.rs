@@ -11,6 +11,7 @@ use super::component::{self, Component};
 use super::packed_pool::Packed;
 use super::placement::Placement;
 use crate::error::{check_equal, check_range};
+use crate::types::ids::MAX_PAIRS;
 use crate::types::memory_kind::MemoryKinds;
 use crate::{Axis, Device, Error, Layout, Memory, Result, Shape};
 
@@ -50,12 +51,13 @@ impl<'a> Pool<'a> {
         layout: Layout,
         parts: impl IntoIterator<Item: Into<Memory<'a>>>,
     ) -> Result<Self> {
-        let mut parts: Vec<_> = parts.into_iter().map(|part| part.into().unbound()).collect();
-        check_equal(
-            format_args!("the number of parts for `{layout}`"),
-            parts.len(),
-            layout.parts(),
-        )?;
+        /// Of the host's memory, with a part's address and its place among the others.
+        const BYTES_PER_PART: usize = 256;
+        Error::check_memory("parts", layout.parts(), BYTES_PER_PART)?;
+        let mut given = parts.into_iter().map(|part| part.into().unbound());
+        let mut parts = Vec::from_iter(given.by_ref().take(layout.parts()));
+        let count = parts.len() + given.take(MAX_PAIRS).count();
+        check_equal(format_args!("the number of parts for `{layout}`"), count, layout.parts())?;
         for (index, part) in parts.iter_mut().enumerate() {
             let what = format_args!("the length of part {index} of the pool");
             check_range(what, part.len(), layout.part_bytes(), isize::MAX as usize)?;

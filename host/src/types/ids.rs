@@ -1,12 +1,17 @@
 //! Block ids and slots, as callers have them.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Memory, Side};
+use crate::error::check_range;
+use crate::{Error, Memory, Result, Side};
 
 /// The most ids, pairs or parts in one call.
 pub const MAX_PAIRS: usize = 1 << 28;
+
+/// What planning may take of the host's memory for an id, with its sets, sorted copies and tables.
+const BYTES_PER_ID: usize = 32;
 
 /// Block ids or slots: a slice, array or vector of integers, a range, or a table on the device.
 ///
@@ -21,7 +26,7 @@ impl<'a> Ids<'a> {
     /// 32-bit ids in device or pinned memory, which the kernel reads each time the plan runs.
     ///
     /// It skips one that is out of range, and [`Plan::check_ids`](crate::Plan::check_ids) reports
-    /// that. Ids that collide are not noticed, and leave a mix of their sources.
+    /// that. It also reports ids that collide, whose destination then holds nothing of use.
     pub fn on_device_i32(table: impl Into<Memory<'a>>) -> Self {
         Self::on_device(table.into(), 4)
     }
@@ -71,6 +76,12 @@ macro_rules! from_integers {
 
 from_integers!(i32, i64, u32, u64, usize);
 
+/// Refuses more ids than a call takes, or than the host has memory to plan.
+pub fn check_count(what: impl Display, count: usize) -> Result<()> {
+    check_range(format_args!("the number of {what}"), count, 0, MAX_PAIRS)?;
+    Error::check_memory("ids", count, BYTES_PER_ID)
+}
+
 /// What ids count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
@@ -86,6 +97,12 @@ impl Unit {
     pub fn name(self, side: Side, position: usize) -> String {
         format!("the {side} {} at position {position}", self.noun())
     }
+
+    /// For an `id` that is the destination at position `writer`, and is also on `side` at `position`.
+    pub fn collision(self, id: i32, writer: usize, (side, position): (Side, usize)) -> Error {
+        let name = |side, position| format!("{} ({id})", self.name(side, position));
+        Error::Overlap { first: name(Side::Destination, writer), second: name(side, position) }
+    }
 }
 
 /// Ids as the caller gave them.
@@ -97,6 +114,8 @@ pub enum IdList {
         oversized: Option<(usize, i128)>,
     },
     Range(Range<usize>),
+    /// Ids that were not copied, with their number and the reason.
+    TooLong(usize, Box<Error>),
     OnDevice {
         address: u64,
         count: usize,
@@ -106,6 +125,9 @@ pub enum IdList {
 
 impl IdList {
     pub fn listed<T: Copy + TryInto<i32> + TryInto<i128>>(ids: &[T]) -> Self {
+        if let Err(refusal) = check_count("ids", ids.len()) {
+            return Self::TooLong(ids.len(), Box::new(refusal));
+        }
         let narrow = |&id: &T| TryInto::<i32>::try_into(id).ok();
         let values: Vec<_> = ids.iter().map(|id| narrow(id).unwrap_or(i32::MIN)).collect();
         let may_be_oversized = values.iter().fold(false, |any, &id| any | (id == i32::MIN));
@@ -120,7 +142,7 @@ impl IdList {
         match self {
             Self::Listed { values, .. } => values.len(),
             Self::Range(range) => range.len(),
-            Self::OnDevice { count, .. } => *count,
+            Self::OnDevice { count, .. } | Self::TooLong(count, _) => *count,
         }
     }
 }

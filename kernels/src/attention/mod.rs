@@ -12,8 +12,6 @@ pub mod decode;
 mod hopper;
 mod mask;
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
-mod mask_check;
-#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
 mod naive;
 mod params;
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
@@ -22,6 +20,7 @@ mod portable;
 mod prepare;
 #[cfg(target_arch = "nvptx64")]
 pub mod softmax;
+mod soundness;
 mod tiling;
 mod work_list;
 mod work_tile;
@@ -104,9 +103,6 @@ pub const HELPER_THREADS: u32 = 4 * MASK_ROWS;
 pub const PREPARE: Entry = Entry::new::<Params>("kvferry_attention_prepare", HELPER_THREADS, 0);
 /// Fills the [`WorkList`], on any grid.
 pub const LIST_WORK: Entry = Entry::new::<Params>("kvferry_attention_list_work", HELPER_THREADS, 0);
-/// Looks for negative values in a dense mask. It loops over its rows, so any grid will do.
-pub const CHECK_MASK: Entry =
-    Entry::new::<Params>("kvferry_attention_check_mask", HELPER_THREADS, 0);
 /// The three steps of naive attention. Each loops over its work, so any grid will do.
 pub const NAIVE: [Entry; 3] = [
     Entry::new::<Params>("kvferry_naive_scores", HELPER_THREADS, 0),
@@ -116,7 +112,7 @@ pub const NAIVE: [Entry; 3] = [
 
 pub const PORTABLE_MODULE: Module = Module {
     name: "attention",
-    entries: &crate::entries_of!(PORTABLE, CHECK_MASK, NAIVE[0], NAIVE[1], NAIVE[2]),
+    entries: &crate::entries_of!(PORTABLE, NAIVE[0], NAIVE[1], NAIVE[2]),
     builds: Builds::Portable,
     is_unrolled: true,
 };

@@ -57,7 +57,7 @@ pub struct Pages {
     pub integers: Integers,
     pub tokens: Divisor,
     pub per_sequence: u32,
-    /// A page that is not below this reads as zeros.
+    /// A page that is not below this is not read.
     pub count: u32,
     /// Rows in the box of K's and V's tensor maps, paged or not.
     pub box_rows: u32,

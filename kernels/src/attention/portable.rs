@@ -19,6 +19,8 @@ use crate::cuda::{memory, mma, shared, warp};
 
 /// A warp has one or two M tiles of 16 rows. Two halve the loads of K and V for each product.
 const MAX_M_TILES: usize = 2;
+/// In place of a work tile's first key, since no register is free for a flag.
+const WRONG_TABLES: u32 = u32::MAX;
 
 /// `S` and `O` are the registers of scores and of output in an M tile.
 struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
@@ -45,7 +47,15 @@ pub unsafe fn run<
         let reader = GpuReader::new(own_tables);
         let block = Block::<BF16, ROWS, S, O, DIM> { params, reader };
         if thread::block_idx_x() < params.work_tiles(reader) {
-            block.run(&params.work_tile(thread::block_idx_x(), ROWS, reader));
+            let work = params.work_tile(thread::block_idx_x(), ROWS, reader);
+            let threads = (thread::thread_idx_x(), thread::block_dim_x());
+            let is_wrong =
+                warp::any_in_block(params.has_wrong_tables(&work, 0..u32::MAX, threads, reader));
+            block.run(&if is_wrong {
+                WorkTile { keys: 0, key_start: WRONG_TABLES, ..work }
+            } else {
+                work
+            });
         }
     }
 }
@@ -120,7 +130,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 // Nobody else reads these rows of Q.
                 let (row, staging) =
                     (self.m_tile_row(m_tile), shared::base() + self.m_tile_row(0) * ROW_BYTES);
-                softmax[m_tile].epilogue::<BF16, O>(
+                softmax[m_tile].nan_if(work.key_start == WRONG_TABLES).epilogue::<BF16, O>(
                     &out[m_tile],
                     params,
                     work,

@@ -118,6 +118,12 @@ pub struct Totals {
 impl Totals {
     pub const NONE: Self = Self { base: f32::NEG_INFINITY, sum: 0.0 };
 
+    /// Of no weights yet. If the sequence's tables are wrong, its rows end as NaN.
+    #[inline(always)]
+    pub fn new(has_wrong_tables: bool) -> Self {
+        Self { sum: if has_wrong_tables { f32::NAN } else { 0.0 }, ..Self::NONE }
+    }
+
     /// What its weights are multiplied by under a `base` that is no lower.
     #[inline(always)]
     pub fn factor_for(self, base: f32) -> f32 {
@@ -151,6 +157,11 @@ pub struct OnlineSoftmax {
 
 impl OnlineSoftmax {
     pub const NEW: Self = Self { bases: [f32::NEG_INFINITY; 2], sums: [0.0; 2] };
+
+    #[inline(always)]
+    pub fn nan_if(self, has_wrong_tables: bool) -> Self {
+        Self { sums: if has_wrong_tables { [f32::NAN; 2] } else { self.sums }, ..self }
+    }
 
     /// Turns scores into weights, and returns the factors for the output so far.
     ///

@@ -13,6 +13,10 @@ const L2_GROUP_BYTES: u32 = 16 << 20;
 /// Reads a plan's tables.
 pub trait Reader: Copy {
     fn read(self, integers: Integers, index: u32) -> u32;
+    /// The same, but an entry that does not fit in 32 bits reads as `u32::MAX`.
+    fn read_saturating(self, integers: Integers, index: u32) -> u32 {
+        self.read(integers, index)
+    }
     /// An entry of the [`WorkList`](super::WorkList).
     fn listed(self, address: u64) -> [u32; 4];
 }
@@ -54,6 +58,14 @@ impl Reader for GpuReader {
                 false => crate::cuda::memory::load::<32>(address, true),
             }
         }
+    }
+
+    #[inline(always)]
+    fn read_saturating(self, integers: Integers, index: u32) -> u32 {
+        let high_half = integers.table.address(self.own_tables) + u64::from(index) * 8 + 4;
+        // SAFETY: as for `read`, and only a wide entry has a high half.
+        let high = unsafe { crate::cuda::memory::load::<32>(high_half, integers.entry_bytes == 8) };
+        self.read(integers, index) | if high == 0 { 0 } else { u32::MAX }
     }
 
     #[inline(always)]

@@ -26,6 +26,12 @@ impl Table {
         self.0 != 0
     }
 
+    /// Whether it is present, and the caller's.
+    #[inline(always)]
+    pub const fn is_foreign(self) -> bool {
+        self.0 as i64 > 0
+    }
+
     /// The table's address, given that of the launch's own tables.
     #[inline(always)]
     pub const fn address(self, own_tables: u64) -> u64 {

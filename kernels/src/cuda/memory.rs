@@ -194,6 +194,24 @@ pub unsafe fn count(address: u64, active: bool) -> u32 {
     before
 }
 
+/// Sets a u32 of global memory to `new` if it is `expected`, and returns what it was.
+///
+/// # Safety
+/// `address` is aligned and writable.
+#[inline(always)]
+pub unsafe fn compare_and_swap(address: u64, expected: u32, new: u32) -> u32 {
+    let before;
+    // SAFETY: the caller vouches for the address.
+    unsafe {
+        asm!(
+            "atom.global.cas.b32 {0}, [{1}], {2}, {3};",
+            out(reg32) before, in(reg64) address, in(reg32) expected, in(reg32) new,
+            options(nostack),
+        );
+    }
+    before
+}
+
 /// The generic address of a kernel's parameter. Indexing the parameter itself at run time
 /// would copy all of it to the stack.
 #[macro_export]

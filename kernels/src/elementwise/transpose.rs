@@ -24,6 +24,7 @@ impl Transpose {
         warp: &mut impl Warp,
         tables: &impl Tables,
     ) {
+        warp.find_collisions(tables, &self.tiles);
         warp.each_item::<CAPPED>(self.tiles.segments, |lane, tile| {
             let (first, _) = self.tiles.locate(tables, tile);
             if first.bytes == 0 {

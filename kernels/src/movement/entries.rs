@@ -1,7 +1,7 @@
 //! The entry points. Each has the contract of [`GpuTables::new`].
 
 use super::gpu::GpuTables;
-use super::{Gather, InlineTables, Pairs, Ragged, Scan, StridedCopy, move_by_lines};
+use super::{InlineTables, Pairs, Ragged, Scan, StridedCopy, move_by_lines};
 use crate::cuda::warp;
 
 macro_rules! movers {
@@ -38,12 +38,6 @@ macro_rules! by_lines {
 
 by_lines!(Pairs, kvferry_pairs_by_lines);
 by_lines!(StridedCopy, kvferry_strided_by_lines);
-
-#[unsafe(no_mangle)]
-unsafe extern "ptx-kernel" fn kvferry_gather(params: Gather, own_tables: u64) {
-    // SAFETY: the host passes a checked plan and the address of its tables.
-    unsafe { GpuTables::new(own_tables) }.move_runs(&params);
-}
 
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_scan(params: Scan, own_tables: u64) {

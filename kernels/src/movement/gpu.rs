@@ -71,6 +71,12 @@ impl Tables for GpuTables {
     }
 
     #[inline(always)]
+    fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32 {
+        // SAFETY: the address lies in a valid table, by the contract of `new`.
+        unsafe { memory::compare_and_swap(address, expected, new) }
+    }
+
+    #[inline(always)]
     fn report(&self, address: u64, bad: BadId) {
         // SAFETY: the address comes from a valid table, by the contract of `new`.
         unsafe { memory::store_vector(address, bytemuck::cast(bad), true) }

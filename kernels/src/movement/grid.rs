@@ -15,6 +15,16 @@ pub trait Warp: Lane {
     /// Finds the warp's buffer in shared memory, and sets up its barrier.
     fn init_buffer(&mut self, tiling: &Tiling);
 
+    #[inline(always)]
+    fn find_collisions<T: Tables>(&mut self, tables: &T, runs: &impl Runs<T>) {
+        if let Some(collisions) = runs.collisions().filter(|collisions| collisions.entries != 0) {
+            self.each_lane(|lane| {
+                let (warp, warps) = lane.place();
+                collisions.find(tables, (warp * WARP_LANES + lane.index(), warps * WARP_LANES));
+            });
+        }
+    }
+
     /// Lets the grid's threads take `count` items: one each or, if it `LOOPS`, in turns. What the
     /// compiler hoists out of a loop takes registers and delays the first round.
     #[inline(always)]
@@ -33,6 +43,7 @@ pub trait Warp: Lane {
 /// Moves this warp's share of `runs`.
 #[inline(always)]
 pub fn move_runs<T: Tables, W: Warp>(warp: &mut W, tables: &T, runs: &impl Runs<T>) {
+    warp.find_collisions(tables, runs);
     let (segments, tiling) = (runs.segment_count(tables), runs.tiling());
     if tiling.is_direct() {
         return warp.each_lane(|lane| {

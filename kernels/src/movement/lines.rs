@@ -12,6 +12,7 @@ const DEPTH: u32 = 8;
 #[inline(always)]
 pub fn move_by_lines<T: Tables, W: Warp>(warp: &mut W, tables: &T, runs: &impl Runs<T>) {
     let (segments, tiling) = (runs.segment_count(tables), runs.tiling());
+    warp.find_collisions(tables, runs);
     for first in tiling.tasks(segments, warp.place()) {
         warp.each_lane(|lane| {
             let exists = lane.index() < tiling.task_segments && first + lane.index() < segments;

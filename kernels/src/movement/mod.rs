@@ -4,9 +4,9 @@
 //! 16-byte vectors, and a warp takes a *task* of up to 32 segments. Each lane locates one segment,
 //! then the warp moves them together, so equal tasks are equal bytes whatever the runs' length.
 
+mod collisions;
 #[cfg(all(target_arch = "nvptx64", feature = "movement"))]
 mod entries;
-mod gather;
 #[cfg(target_arch = "nvptx64")]
 pub mod gpu;
 mod grid;
@@ -19,7 +19,7 @@ mod strided;
 mod tables;
 mod tiling;
 
-pub use gather::Gather;
+pub use collisions::Collisions;
 pub use grid::{Warp, move_runs};
 pub use lines::move_by_lines;
 pub use mover::{Bulk, Lane};
@@ -58,13 +58,12 @@ macro_rules! entries {
 pub const PAIRS: Entries = entries!("kvferry_pairs", Pairs);
 pub const STRIDED: Entries = entries!("kvferry_strided", StridedCopy);
 pub const RAGGED: Entries = entries!("kvferry_ragged", Ragged);
-/// The next three need more registers than a full block could have. They have no inline form, since
+/// The next two need more registers than a full block could have. They have no inline form, since
 /// only large work takes them.
 const FEWER_THREADS: u32 = 768;
 pub const PAIRS_BY_LINES: Entry = Entry::new::<Pairs>("kvferry_pairs_by_lines", FEWER_THREADS, 0);
 pub const STRIDED_BY_LINES: Entry =
     Entry::new::<StridedCopy>("kvferry_strided_by_lines", FEWER_THREADS, 0);
-pub const GATHER: Entry = Entry::new::<Gather>("kvferry_gather", FEWER_THREADS, 0);
 /// Has no inline form, since it writes to its tables.
 pub const SCAN: Entry = entries!("kvferry_scan", Scan).indirect;
 
@@ -79,7 +78,6 @@ pub const MODULE: Module = Module {
         RAGGED.inline,
         PAIRS_BY_LINES,
         STRIDED_BY_LINES,
-        GATHER,
         SCAN,
     ],
     builds: Builds::Both,

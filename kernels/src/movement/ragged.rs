@@ -166,6 +166,10 @@ mod tests {
             *self.entry(table, index).get().expect("read before it was written")
         }
 
+        fn compare_and_swap(&self, _: u64, _: u32, _: u32) -> u32 {
+            unreachable!()
+        }
+
         fn report(&self, _: u64, _: BadId) {
             panic!("a scan has no ids")
         }

@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Run, Runs, Tables, Tiling};
+use super::{Collisions, Run, Runs, Tables, Tiling};
 use crate::common::divisor::Divisor;
 use crate::common::table::Table;
 
@@ -49,6 +49,8 @@ pub struct StridedCopy {
     pub run_bytes: u64,
     /// Holds the address to write a [`BadId`] to. Absent if the host has checked every id.
     pub report: Table,
+    /// Only the launch that has the first run looks for them.
+    pub collisions: Collisions,
     pub tiling: Tiling,
     pub run_segments: Divisor,
     pub segments: u32,
@@ -69,6 +71,12 @@ pub struct BadId {
     pub position: u32,
     /// 1 for the source, 2 for the destination, 0 for no report.
     pub side: u32,
+}
+
+impl BadId {
+    /// In place of a side. The value has the id in its low half, and a second position above it.
+    pub const WRITTEN_TWICE: u32 = 0x100;
+    pub const READ_AND_WRITTEN: u32 = Self::WRITTEN_TWICE + 1;
 }
 
 /// The sums of the loops for one side.
@@ -222,6 +230,11 @@ impl<T: Tables> Runs<T> for StridedCopy {
     #[inline(always)]
     fn segment_count(&self, _: &T) -> u32 {
         self.segments
+    }
+
+    #[inline(always)]
+    fn collisions(&self) -> Option<&Collisions> {
+        Some(&self.collisions)
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use super::BadId;
 use crate::common::table::Table;
 
 /// The u64s of tables that fit beside the other parameters in the 4,096 bytes of a launch.
-pub const INLINE_U64S: usize = 440;
+pub const INLINE_U64S: usize = 432;
 
 /// A launch's own tables, passed by value.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -29,6 +29,8 @@ pub trait Tables {
     fn read_u32_if(&self, table: Table, index: u32, active: bool) -> u32 {
         if active { self.read_u32(table, index) } else { 0 }
     }
+    /// Sets the u32 at `address` to `new` if it is `expected`, atomically, and returns what it was.
+    fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32;
     /// Writes `bad` to the address that the launch was given for it.
     fn report(&self, address: u64, bad: BadId);
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Run, Segment, Tables, VECTOR_BYTES};
+use super::{Collisions, Run, Segment, Tables, VECTOR_BYTES};
 use crate::WARP_LANES;
 use crate::common::divisor::Divisor;
 
@@ -107,6 +107,11 @@ pub trait Runs<T: Tables> {
     fn tiling(&self) -> &Tiling;
 
     fn segment_count(&self, tables: &T) -> u32;
+
+    #[inline(always)]
+    fn collisions(&self) -> Option<&Collisions> {
+        None
+    }
 
     /// The run that a segment belongs to, and which of the run's segments it is.
     fn locate(&self, tables: &T, segment: u32) -> (Run, u32);

@@ -14,6 +14,7 @@ macro_rules! entries {
             // SAFETY: the whole warp is here. A uniform number saves registers.
             let place = (unsafe { warp::uniform(number) }, warps);
             $body(&params, place, &mut tables.warp(), &tables);
+            params.find_collisions(warp::index_in_grid(), &tables);
         }
     )*};
 }

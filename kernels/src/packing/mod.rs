@@ -93,5 +93,6 @@ impl Packing {
             (_, false) => run!(INT4, false),
             (_, true) => run!(INT4, true),
         }
+        self.find_collisions(place, tables);
     }
 }

@@ -10,11 +10,12 @@ use super::{
     INT4, INT8, LOSSLESS, OVERFLOW_BYTES, TILE_CHANNELS, TILE_TOKENS, lossless, quantized,
     tile_bytes,
 };
+use crate::WARP_LANES;
 use crate::common::divisor::Divisor;
 use crate::common::simt::{PerLane, any, each, reduce, shuffle};
 use crate::common::table::Table;
 use crate::elementwise::BF16;
-use crate::movement::{BadId, Tables};
+use crate::movement::{BadId, Collisions, Tables};
 
 /// A lane's part of a tile: 8 channels of each of 4 tokens.
 pub type Rows = [Vector; 4];
@@ -46,6 +47,8 @@ pub struct Packing {
     pub bases: Table,
     /// Holds the address to write a [`BadId`] to. Absent if nothing can be wrong.
     pub report: Table,
+    /// Only the first launch looks for them.
+    pub collisions: Collisions,
     /// Of a block, a head, a token and an element. They wrap.
     pub plain_strides: [u64; 4],
     /// Where a packed block's tiles are counted from, and its overflows.
@@ -253,6 +256,14 @@ impl Packing {
             }
             index += warps;
         }
+    }
+
+    /// The share of the warp at `place`. Ahead of its tiles, this would make the codecs spill.
+    #[inline(always)]
+    pub fn find_collisions(&self, (warp, warps): (u32, u32), tables: &impl Tables) {
+        each(|_, lane| {
+            self.collisions.find(tables, (warp * WARP_LANES + lane, warps * WARP_LANES))
+        });
     }
 
     /// Packs the tiles of the warp at `place` in the grid.

@@ -6,8 +6,8 @@ use kvferry_kernels::elementwise::{
 };
 use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
-    GATHER, Gather, PAIRS, PAIRS_BY_LINES, Pairs, RAGGED, Ragged, Runs, SCAN, STRIDED,
-    STRIDED_BY_LINES, Scan, StridedCopy,
+    PAIRS, PAIRS_BY_LINES, Pairs, RAGGED, Ragged, Runs, SCAN, STRIDED, STRIDED_BY_LINES, Scan,
+    StridedCopy,
 };
 use kvferry_kernels::packing::{self, Packing};
 use kvferry_kernels::{WARP_LANES, movement};
@@ -55,9 +55,6 @@ impl Launch {
                 self.move_runs(reader, pod_read_unaligned::<StridedCopy>(params))
             }
             name if name == SCAN.name => self.scan(reader, pod_read_unaligned(params)),
-            name if name == GATHER.name => {
-                self.move_runs(reader, pod_read_unaligned::<Gather>(params))
-            }
             _ if packing::MODULE.entries.contains(&self.function.entry) => {
                 self.packing(reader, pod_read_unaligned(params))
             }
@@ -67,7 +64,7 @@ impl Launch {
 
     fn packing(&self, reader: Reader, packing: Packing) {
         assert_eq!(packing.entry(), self.function.entry);
-        let mut warp = Warp::new(reader, false);
+        let mut warp = Warp::new(reader, false, Some(&packing.collisions));
         for place in self.warps() {
             warp.run(place, |warp| packing.run_on_cpu(place, warp, &reader));
         }
@@ -76,7 +73,9 @@ impl Launch {
     fn elementwise(&self, reader: Reader, params: &[u8]) {
         let (transpose, write) =
             (|| pod_read_unaligned::<Transpose>(params), || pod_read_unaligned::<Write>(params));
-        let mut warp = Warp::new(reader, false);
+        let collisions =
+            TRANSPOSES.contains(&self.function.entry).then(|| transpose().tiles.collisions);
+        let mut warp = Warp::new(reader, false, collisions.as_ref());
         for place in self.warps() {
             warp.run(place, |warp| match self.function.entry {
                 entry if entry == TRANSPOSES[0] => transpose().run::<16, false>(warp, &reader),
@@ -109,7 +108,7 @@ impl Launch {
 
     fn move_runs<'a>(&self, reader: Reader<'a>, runs: impl Runs<Reader<'a>>) {
         assert!(runs.tiling().shared_bytes(self.threads / WARP_LANES) <= self.shared_bytes);
-        let mut warp = Warp::new(reader, self.function.has_bulk);
+        let mut warp = Warp::new(reader, self.function.has_bulk, runs.collisions());
         for place in self.warps() {
             warp.run(place, |warp| {
                 match [PAIRS_BY_LINES, STRIDED_BY_LINES].contains(&self.function.entry) {

@@ -1,11 +1,12 @@
 //! The kernels' hardware traits on a CPU, with every access checked.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::movement::{
-    self, BadId, Bulk, Lane, ScanLane, Segment, Tables, Tiling, VECTOR_BYTES,
+    self, BadId, Bulk, Collisions, Lane, ScanLane, Segment, Tables, Tiling, VECTOR_BYTES,
 };
 
 use crate::memory::Reach;
@@ -49,6 +50,13 @@ impl Reader<'_> {
         unsafe { start.copy_from(bytes.as_ptr(), bytes.len()) };
     }
 
+    fn destinations_repeat(&self, collisions: &Collisions) -> bool {
+        let &Collisions { ids, id_bytes, limits, pairs, padding_id, .. } = collisions;
+        let ids = (0..pairs).map(|position| self.read_u32(ids[1], position * id_bytes[1] / 4));
+        let mut seen = HashSet::new();
+        ids.filter(|&id| id < limits[1] && id != padding_id as u32).any(|id| !seen.insert(id))
+    }
+
     fn entry<const BYTES: usize>(&self, table: Table, index: u32) -> [u8; BYTES] {
         let mut bytes = [0; BYTES];
         self.read(table.address(self.own_tables) + u64::from(index) * BYTES as u64, &mut bytes);
@@ -67,6 +75,12 @@ impl Tables for Reader<'_> {
 
     fn read_u32(&self, table: Table, index: u32) -> u32 {
         u32::from_le_bytes(self.entry(table, index))
+    }
+
+    fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32 {
+        let found = self.read_u32(Table::foreign(address), 0);
+        self.write(address, &if found == expected { new } else { found }.to_le_bytes());
+        found
     }
 
     fn report(&self, address: u64, bad: BadId) {
@@ -99,12 +113,16 @@ pub struct Warp<'a> {
     flushing: u32,
     /// A bit for each lane that has loaded from the buffer since its last proxy fence.
     unfenced: u32,
-    written: Written,
+    /// None if ids that repeat make a second write the caller's mistake.
+    written: Option<Written>,
 }
 
 impl<'a> Warp<'a> {
-    pub fn new(reader: Reader<'a>, has_bulk: bool) -> Self {
-        let (segments, buffer, written) = Default::default();
+    pub fn new(reader: Reader<'a>, has_bulk: bool, collisions: Option<&Collisions>) -> Self {
+        let (segments, buffer) = Default::default();
+        let ids_repeat =
+            collisions.is_some_and(|collisions| reader.destinations_repeat(collisions));
+        let written = (!ids_repeat).then(Written::default);
         Self {
             reader,
             has_bulk,
@@ -132,7 +150,7 @@ impl<'a> Warp<'a> {
     fn write(&mut self, address: u64, bytes: &[u8], active: bool) {
         if active && !bytes.is_empty() {
             self.reader.write(address, bytes);
-            self.written.add(address, address + bytes.len() as u64);
+            self.written.iter_mut().for_each(|all| all.add(address, address + bytes.len() as u64));
         }
     }
 

@@ -83,9 +83,13 @@ impl Machine {
         self.memory.count() + self.owners.len() + self.graphs.len() + self.objects.len()
     }
 
+    pub fn owner(&self, handle: Handle) -> Outcome<usize> {
+        self.owners.get(&handle).copied().ok_or(INVALID_HANDLE)
+    }
+
     /// Fails unless a stream or an event belongs to the current context.
     pub fn check_owns(&self, handle: Handle) -> Outcome {
-        require(self.owners.get(&handle) == Some(&self.gpu), INVALID_HANDLE)
+        require(self.owner(handle)? == self.gpu, INVALID_HANDLE)
     }
 
     /// The stream that a caller's handle means in the current context.

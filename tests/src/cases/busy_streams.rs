@@ -114,23 +114,14 @@ pub fn tables_wait_for_no_other_stream(device: &Device) {
     dst.assert_received(&src, &pieces, "beside a stalled stream");
 }
 
-pub fn ids_on_the_device_are_staged(device: &Device) {
+pub fn a_load_to_ids_on_the_device_is_staged(device: &Device) {
     let ([host, gpu], table) = (pools(device, LARGE), upload(device, &[2, 3, 0]));
-    let (on_host, valid) = ([1, 0, 2], [2, -1, 0]);
-    let out =
-        (Move::blocks(&gpu, &host, &valid, &on_host), [Ids::on_device_i32(&table), on_host.into()]);
-    let back =
-        (Move::blocks(&host, &gpu, &on_host, &valid), [on_host.into(), Ids::on_device_i32(&table)]);
-    for (work, ids) in [out, back] {
-        host.specimen().reset().unwrap();
-        let plan = work.transfer_with(ids).plan(&Options::new()).unwrap();
-        assert_eq!(plan.route(), Route::Staged, "{plan}");
-        let outcome = work.trial().verify(|| Ok(plan.run())).unwrap();
-        assert!(
-            matches!(outcome, Err(Error::SkippedId { position: 1, value: 3, .. })),
-            "{outcome:?}"
-        );
-    }
+    let work = Move::blocks(&host, &gpu, &[1, 0, 2], &[2, -1, 0]);
+    let ids = [[1, 0, 2].into(), Ids::on_device_i32(&table)];
+    let plan = work.transfer_with(ids).plan(&Options::new()).unwrap();
+    assert_eq!(plan.route(), Route::Staged, "{plan}");
+    let outcome = work.trial().verify(|| Ok(plan.run())).unwrap();
+    assert!(matches!(outcome, Err(Error::SkippedId { position: 1, value: 3, .. })), "{outcome:?}");
 }
 
 pub fn an_idle_stream_s_ids_are_fetched(device: &Device) {

@@ -149,6 +149,43 @@ pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
     }
 }
 
+pub fn wrong_tables_on_the_device_give_nan(device: &Device) {
+    // Long enough for the decode kernel to split the keys. The last two pages are never used.
+    const PAGES: usize = 130;
+    const KEYS: i64 = 16 * (PAGES as i64 - 2);
+    for queries in [1, 100] {
+        let uniform = Uniform::new(device, 2 * queries, &[1.0; 64]);
+        let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
+        let [k, v] =
+            [1, 2].map(|tensor| Tokens::paged(&uniform.tensors[tensor], 16, [16 * DIM, 0, DIM]));
+        let shape = AttentionShape { batch: 2, ..one_head(queries, 16 * PAGES) };
+        for (at, page, length, is_wrong) in [
+            (PAGES - 1, -1, KEYS, false),
+            (0, 4, KEYS, true),
+            (70, -1, KEYS, true),
+            (PAGES - 3, 1 << 32, KEYS, true),
+            (0, 0, 16 * PAGES as i64 + 1, true),
+            (0, 0, -1, true),
+            (0, 0, KEYS + (1 << 32), true),
+        ] {
+            let mut pages = [3i64; 2 * PAGES];
+            pages[PAGES + at] = page;
+            let (pages, lengths) = (upload(device, &pages), upload(device, &[KEYS, length]));
+            let attention = Attention::new(shape, Element::F16, q, k, v, out)
+                .block_table(Ids::on_device_i64(&pages))
+                .key_lengths(Ids::on_device_i64(&lengths));
+            for attention in on_both_kernels(&attention.causal()) {
+                let rows = uniform.rows(attention);
+                let is_right = |row: &f32| if is_wrong { row.is_nan() } else { *row == 1.0 };
+                assert!(
+                    rows[..queries] == vec![1.0; queries] && rows[queries..].iter().all(is_right),
+                    "page {page} at {at} and {length} keys: {rows:?}"
+                );
+            }
+        }
+    }
+}
+
 /// All scores tie, so the result is V's mean.
 pub fn very_large_scores(device: &Device) {
     let uniform = Uniform::new(device, 1, &[[1.0; 512], [3.0; 512]].concat());
@@ -244,7 +281,7 @@ pub fn a_restored_cache_is_usable_as_it_lies(device: &Device) {
     for order in [
         order::VLLM_NHD,
         order::VLLM_HND,
-        order::VLLM_PACKED,
+        order::VLLM_LBHNC,
         order::SGLANG_PER_LAYER,
         order::UNIVERSAL,
     ] {

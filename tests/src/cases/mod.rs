@@ -8,6 +8,7 @@ pub mod bad_transfers;
 mod busy_streams;
 mod conv;
 mod decode;
+mod device_ids;
 mod device_tables;
 mod endurance;
 pub mod examples;
@@ -59,6 +60,8 @@ pub fn all() -> Vec<Case> {
         mixed_pools: between_any_memory, two_shapes_are_staged_as_whole_blocks, each_layer_arrives_whole, split_axes;
         skipping_and_in_place: a_null_block_is_left_alone, random_moves_in_place, mixed_layers_in_place,
             compaction_larger_than_the_scratch, what_cannot_be_in_place;
+        device_ids: a_skipped_pair_touches_nothing, collisions_are_reported, collisions_in_a_packed_transfer,
+            two_views_of_one_memory;
         packing: every_route_gives_the_cpu_s_bytes, ids_on_the_device_in_a_graph, damage_is_named_and_stays_in_bounds,
             what_a_packed_pool_cannot_do;
         bad_transfers: on_the_host, on_the_gpu;
@@ -67,7 +70,7 @@ pub fn all() -> Vec<Case> {
             ids_change_between_replays, two_threads_on_two_streams;
         busy_streams: a_short_load_overtakes_queued_dmas, an_overtaking_load_has_the_tables_of_pools_that_are_gone,
             a_third_stream_does_without_staging_buffers,
-            tables_wait_for_no_other_stream, ids_on_the_device_are_staged, an_idle_stream_s_ids_are_fetched;
+            tables_wait_for_no_other_stream, a_load_to_ids_on_the_device_is_staged, an_idle_stream_s_ids_are_fetched;
         awkward_layouts: token_and_dim_swapped, host_memory_off_its_lines, long_dmas_to_unaligned_host_memory,
             tokens_in_pageable_memory;
         writes: every_half_becomes_the_nearest_fp8, random_writes, a_graph_reads_its_slots_at_each_replay,
@@ -89,7 +92,7 @@ pub fn on_hardware() -> Vec<Case> {
         known_attention: row_with_no_visible_key, more_queries_than_keys, causal_alignment, empty_sequences,
             nan_beyond_the_length, more_sequences_than_a_grid_side, rising_scores,
             keys_that_no_query_sees_may_be_nan, very_large_scores, bounds_are_hints_and_packed_padding_is_zero,
-            no_workspace, every_fp8_value, a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
+            wrong_tables_on_the_device_give_nan, no_workspace, every_fp8_value, a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
         attention: sampler, tile_edges, every_head_size, random_jobs, blocks_take_many_jobs, repeats_bit_for_bit,
             the_harness_can_fail, offsets_past_2_to_the_31;
         decode: sampler, random_jobs, latent_attention, many_short_and_few_long, repeats_bit_for_bit,

@@ -108,14 +108,14 @@ pub fn one_layer_of_a_plan(device: &Device) {
 pub fn consecutive_host_slots_are_staged(device: &Device) {
     let shape =
         Shape { blocks: 4096, layers: 4, kv: 2, tokens: 1, heads: 2, dim: 128, element_bytes: 2 };
-    let src = pool(device, Place::Device, shape, order::SGLANG_PER_LAYER);
-    let dst = pool(device, Place::Pinned, shape, order::SGLANG_PAGE_FIRST);
-    let from = Vec::from_iter((0..4096).map(|slot| slot * 7 % 4096));
-    let table = upload(device, &from);
+    let src = pool(device, Place::Pinned, shape, order::SGLANG_PAGE_FIRST);
+    let dst = pool(device, Place::Device, shape, order::SGLANG_PER_LAYER);
+    let to = Vec::from_iter((0..4096).map(|slot| slot * 7 % 4096));
+    let table = upload(device, &to);
     let rotated = Vec::from_iter((0..4096).map(|slot| (slot + 2048) % 4096));
-    for (to, is_staged) in [(&rotated, true), (&from, false)] {
-        let work = Move::tokens(&src, &dst, &from, to);
-        let ids = [Ids::on_device_i64(&table), Ids::from(to)];
+    for (from, is_staged) in [(&rotated, true), (&to, false)] {
+        let work = Move::tokens(&src, &dst, from, &to);
+        let ids = [Ids::from(from), Ids::on_device_i64(&table)];
         let plan = work.transfer_with(ids).plan(&Options::new()).unwrap();
         assert_eq!(plan.route() == Route::Staged, is_staged, "{plan}");
         work.trial().verify(|| plan.run()).unwrap();

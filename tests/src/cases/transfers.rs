@@ -95,7 +95,7 @@ pub fn mla_records(device: &Device) {
 }
 
 pub fn padded_pages(device: &Device) {
-    let padded = Layout::new(SMALL, order::VLLM_PACKED).unwrap().padded(Axis::Block, 640).unwrap();
+    let padded = Layout::new(SMALL, order::VLLM_LBHNC).unwrap().padded(Axis::Block, 640).unwrap();
     let (src, dst) = (
         PoolSpecimen::new(device, DOWN[0], padded).unwrap(),
         pool(device, DOWN[1], SMALL, order::UNIVERSAL),

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use kvferry::validate::BlockFormat::{Hnd, Nhd, Universal};
 use kvferry::validate::Permutation;
 use kvferry::{Device, DeviceBuffer, Shape};
-use kvferry_tests::support::raw::{ForeignGraph, fail_calls};
+use kvferry_tests::support::raw::{ForeignGraph, current_context, fail_calls, in_context_of};
 use kvferry_tests::support::{Arena, Piece, Place, scattered, upload};
 
 use crate::library::{Address, Library};
@@ -246,4 +246,30 @@ pub fn refused_batches(library: &Library, device: &Device) {
             pairs.check(code);
         }
     }
+}
+
+/// As Dynamo calls them: from a thread that has no context, or has another GPU's.
+pub fn the_stream_names_the_gpu(library: &Library, device: &Device) {
+    let (stream, extents) = (device.stream().unwrap(), [2, 4, 3, 2, 16, 64]);
+    let blocks = Blocks::new(device, extents, [1, 0], true);
+    let pairs = Pairs::new(device, DIRECTIONS[2], 2, 4096);
+    let check = || {
+        let finish = |code| {
+            assert_eq!(code, 0, "{}", library.text("kvferry_last_error"));
+            stream.synchronize()
+        };
+        // SAFETY: the tables list the pieces, and each call is waited for.
+        unsafe {
+            let (tables, raw) = (addresses(&blocks.tables), stream.as_raw());
+            let permute = || finish(library.permute(true, tables, extents, [1, 0], raw));
+            blocks.permutation.trial().verify(permute).unwrap();
+            finish(library.copy(addresses(&pairs.on_device), 4096, 2, raw)).unwrap();
+            pairs.check(0);
+            finish(library.batch(pairs.host_tables(), [4096, 2], 0, raw)).unwrap();
+            pairs.check(0);
+        }
+    };
+    assert_eq!(current_context(), 0);
+    check();
+    in_context_of(0, check);
 }

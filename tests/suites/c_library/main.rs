@@ -90,6 +90,10 @@ fn main() -> ExitCode {
         trials.push(trial("kvbm::refused_batches".into(), mode == "simulated", move || {
             in_context(|| kvbm::refused_batches(ours, &gpu()))
         }));
+        trials.push(trial("kvbm::the_stream_names_the_gpu".into(), has_gpu, move || {
+            // This thread may have been given a context by an earlier trial.
+            std::thread::spawn(move || kvbm::the_stream_names_the_gpu(ours, &gpu())).join().unwrap()
+        }));
         for (name, case) in KVBM_CASES {
             let codes = move |library| in_context(|| case(library, &gpu()));
             trials.push(trial(format!("kvbm::{name}"), has_gpu, move || drop(codes(ours))));

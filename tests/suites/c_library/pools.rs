@@ -33,27 +33,30 @@ type Move = unsafe extern "C" fn(
     RawStream,
 ) -> i32;
 
-/// As first released, which must keep working.
 #[repr(C)]
 struct Options {
     size: usize,
     route: *const c_char,
     max_sms: u32,
     ranges: [*const [usize; 2]; 4],
-}
-
-const DEFAULTS: Options =
-    Options { size: size_of::<Options>(), route: null(), max_sms: 0, ranges: [null(); 4] };
-
-#[repr(C)]
-struct LaterOptions {
-    first: Options,
     padding_id: *const i64,
     layer_events: *const RawStream,
     layer_event_count: usize,
     in_place: u32,
     ids_on_device: [u32; 2],
 }
+
+const DEFAULTS: Options = Options {
+    size: size_of::<Options>(),
+    route: null(),
+    max_sms: 0,
+    ranges: [null(); 4],
+    padding_id: null(),
+    layer_events: null(),
+    layer_event_count: 0,
+    in_place: 0,
+    ids_on_device: [0; 2],
+};
 
 struct Pool<'a>(&'a Library, Address);
 
@@ -250,14 +253,11 @@ pub fn mixed_pools(library: &Library, device: &Device) {
     let events = Vec::from_iter((0..2).filter_map(|_| device.event().ok()));
     let raw_events =
         [0, 1].map(|layer| events.get(layer).map_or(null_mut(), |event| event.as_raw()));
-    let first = || Options { size: size_of::<LaterOptions>(), ..DEFAULTS };
-    let mut options = LaterOptions {
-        first: first(),
+    let mut options = Options {
         padding_id: &0,
         layer_events: raw_events.as_ptr(),
         layer_event_count: 2,
-        in_place: 0,
-        ids_on_device: [0; 2],
+        ..DEFAULTS
     };
     let code = pools[1].send(
         "kvferry_transfer",
@@ -281,8 +281,7 @@ pub fn mixed_pools(library: &Library, device: &Device) {
         tables.as_ref().map_or(ids.each_ref().map(|ids| ids.as_ptr()), |tables| {
             tables.each_ref().map(|table| table.memory().as_ptr().cast_const().cast())
         });
-    options = LaterOptions {
-        first: first(),
+    options = Options {
         padding_id: null(),
         layer_event_count: 0,
         in_place: 1,

@@ -6,6 +6,7 @@ from typing import Any
 from . import _native
 from ._frameworks import is_torch
 from ._lifetimes import mark_written
+from ._native import imported
 from ._streams import made_current
 from ._types import Array, Ids
 
@@ -27,6 +28,17 @@ def run(function: Callable[..., Any], arguments: tuple[Any, ...], out: Any, stre
             result = function(*arguments, stream)
     if is_torch(out):
         mark_written([out])
+    return result
+
+
+def _forward_only(name: str, result: Any, inputs: tuple[Any, ...]) -> Any:
+    torch = imported("torch")
+    if torch is not None and torch.is_grad_enabled():
+        inputs = tuple(each for each in inputs if getattr(each, "requires_grad", False))
+        if inputs:
+            from . import ops
+
+            return ops.forward_only(name, result, inputs)
     return result
 
 
@@ -101,11 +113,11 @@ def attention(
     k and v may hold float8_e4m3fn, with `k_scale` and `v_scale` as `write` takes them.
 
     A key is visible if every mask shows it: `mask`, `[batch, queries, keys]` or
-    `[batch, heads, queries, keys]` and true where visible; `causal`; and `window`, the keys
+    `[batch, heads, queries, keys]` of bools, true where visible; `causal`; and `window`, the keys
     `(before, after)` a query's own, with -1 for no limit. The last query's own key is the last key
-    or, with `top_left`, the first query's is the first. A row that sees nothing gives zeros. A
-    float mask of 0 and 1 is taken with a warning, and an additive one is refused or, in a graph,
-    gives rows of NaN.
+    or, with `top_left`, the first query's is the first. A row that sees nothing gives zeros. If a
+    table on the GPU gives a sequence a length that does not fit, or a page that does not exist,
+    its rows are NaN.
 
     With a `softcap`, each scaled score x becomes `softcap * tanh(x / softcap)`. Then `bias` is
     added, which broadcasts to `[batch, heads, queries, keys]` and may hold minus infinity. `sinks`
@@ -127,7 +139,8 @@ def attention(
         from . import ops
 
         return ops.trace(ops.trace_attention, arguments, stream)
-    return run(_native.attention, arguments, out, stream)
+    result = run(_native.attention, arguments, out, stream)
+    return _forward_only("attention", result, (q, k, v, bias, sinks, k_scale, v_scale, out))
 
 
 def conv2d(
@@ -164,4 +177,4 @@ def conv2d(
         from . import ops
 
         return ops.trace(ops.trace_conv2d, arguments, stream)
-    return run(_native.conv2d, arguments, out, stream)
+    return _forward_only("conv2d", run(_native.conv2d, arguments, out, stream), (x, w, bias, out))

@@ -10,6 +10,7 @@ from ._native import imported
 _MAX_IDS = 1 << 28
 _DLPACK_ON_GPU = (2, 13)  # CUDA and managed memory
 _DLPACK_NO_SYNC = -1
+_DLPACK_LEGACY_STREAM = 1
 _USER_DEFINED_DTYPE = 2
 
 
@@ -29,32 +30,50 @@ def type_name(array: Any) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def export(array: Any) -> tuple[Any, Any]:
-    """A DLPack capsule, or None if `array` is no array, and anything else that owns its memory.
+def export(array: Any) -> tuple[Any, Any, str]:
+    """A DLPack capsule, anything else that owns its memory, and the name of its library.
 
-    No stream is made to wait.
+    The capsule is None if `array` is no array. The host waits for no stream.
     """
     if is_torch(array):
+        if array.is_neg() or array.is_conj():
+            raise TypeError(
+                "the tensor is negated or conjugated lazily, so its memory does not hold its "
+                "values; call resolve_neg() and resolve_conj()"
+            )
         # Unlike __dlpack__, this takes parameters, and tensors on a GPU that is not current.
         # The capsule keeps only the tensor, which `tensor.data = other` parts from its storage.
         try:
-            return imported("torch").utils.dlpack.to_dlpack(array), array.untyped_storage()
+            return imported("torch").utils.dlpack.to_dlpack(array), array.untyped_storage(), "torch"
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"the tensor cannot be shared through DLPack: {error}") from error
-    numpy, stream = imported("numpy"), None
+    numpy, jax, stream, library = imported("numpy"), imported("jax"), None, ""
     if numpy is not None and isinstance(array, numpy.ndarray):
         # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
         if array.dtype.isbuiltin == _USER_DEFINED_DTYPE:
             array = array.view(f"u{array.itemsize}")
     elif not hasattr(array, "__dlpack__"):
-        return None, None
-    elif array.__dlpack_device__()[0] in _DLPACK_ON_GPU:
-        stream = _DLPACK_NO_SYNC
+        return None, None, library
+    elif is_cupy(array):
+        stream, library = _DLPACK_NO_SYNC, "cupy"
+    else:
+        library = "jax" if jax is not None and isinstance(array, jax.Array) else ""
+        # Not every library takes the value for no stream.
+        stream = _DLPACK_LEGACY_STREAM if array.__dlpack_device__()[0] in _DLPACK_ON_GPU else None
+    return _capsule(array, stream), None, library
+
+
+def order(array: Any, stream: int) -> None:
+    """Has the library of `array` hold `stream` back until the array has been produced."""
+    _capsule(array, stream or _DLPACK_LEGACY_STREAM)
+
+
+def _capsule(array: Any, stream: int | None) -> Any:
     try:
         try:
-            return array.__dlpack__(stream=stream, max_version=(1, 0)), None
+            return array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:
-            return array.__dlpack__(stream=stream), None
+            return array.__dlpack__(stream=stream)
     except BufferError as error:
         raise TypeError(f"the array cannot be shared through DLPack: {error}") from error
 

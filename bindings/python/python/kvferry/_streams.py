@@ -8,6 +8,7 @@ from ._frameworks import is_cupy, is_torch
 from ._native import imported
 
 _LEGACY_STREAM = 0
+_PER_THREAD_STREAM = 2
 # Gives PyTorch's current stream on a GPU, once PyTorch has started CUDA.
 _torch_stream: Callable[[int], int] | None = None
 
@@ -45,13 +46,15 @@ def _current_stream(gpu: int, for_cupy: bool) -> int:
     return int(torch.cuda.current_stream(gpu).cuda_stream)
 
 
-def gpu_of(stream: Any) -> int | None:
-    """The GPU of `stream` or else PyTorch's current one, if either is known."""
+def gpu_of(stream: Any) -> tuple[int | None, int]:
+    """The GPU of `stream` or else PyTorch's current one; or None, and a handle that knows it."""
     gpu = getattr(stream, "device_index", getattr(stream, "device_id", -1))
-    torch = imported("torch")
-    if gpu == -1 and torch is not None and torch.cuda.is_initialized():
-        gpu = torch.cuda.current_device()
-    return None if gpu == -1 else int(gpu)
+    if gpu != -1:
+        return int(gpu), _LEGACY_STREAM
+    raw, torch = _LEGACY_STREAM if stream is None else handle(stream, -1, False), imported("torch")
+    if raw <= _PER_THREAD_STREAM and torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device()), raw
+    return None, raw
 
 
 def made_current(stream: Any, array: Any) -> Any:

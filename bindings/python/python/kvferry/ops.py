@@ -6,7 +6,7 @@ hold the layer, and their axes. `import kvferry` imports this module if PyTorch 
 before it, and so does compiling one of the functions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,54 @@ _WRITE = """Tensor(a!)[] caches, str axes, int layer, Tensor k, Tensor? v, Tenso
 _library = torch.library.Library("kvferry", "DEF")
 
 
-def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc]
+    """Ties a result to its inputs, so that a backward pass through it fails."""
+
+    @staticmethod
+    def forward(context: Any, result: Any, name: str, *inputs: Any) -> Any:
+        context.mark_dirty(result)
+        context.name, context.inputs = name, [(each.shape, each.dtype) for each in inputs]
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, ...]:
+        # torch.compile traces this ahead of any backward pass, so only an operator may raise.
+        refuse = torch.ops.kvferry.no_gradient
+        return None, None, *(refuse(gradient, context.name, *each) for each in context.inputs)
+
+
+def forward_only(name: str, result: Any, inputs: Sequence[Any]) -> Any:
+    """`result` is a tensor or a tuple of them, and `inputs` require gradients."""
+    if isinstance(result, tuple):
+        return tuple(forward_only(name, each, inputs) for each in result)
+    if not isinstance(result, torch.Tensor):
+        return result
+    return _ForwardOnly.apply(result, name, *(each for each in inputs if each is not result))
+
+
+def _no_gradient(_: Any, name: str, *__: Any) -> None:
+    raise RuntimeError(f"kvferry.{name} is forward only, so no gradient can pass through it")
+
+
+def _with_autograd(name: str) -> Callable[..., Any]:
+    operator, function = getattr(torch.ops.kvferry, name).default, name.removesuffix("_into")
+
+    def call(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            result = operator(*arguments)
+        inputs = [each for each in arguments if getattr(each, "requires_grad", False)]
+        if not (inputs and torch.is_grad_enabled()):
+            return result
+        if function != name:
+            forward_only(function, arguments[0], inputs)
+        return forward_only(function, result, inputs)
+
+    return call
+
+
+def _register(
+    schema: str, real: Callable[..., Any], fake: Callable[..., Any], computes: bool = True
+) -> None:
     name = _library.define(" ".join(schema.split()))
     defaults = [
         argument.default_value
@@ -44,8 +91,9 @@ def _register(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -
         return lambda *given: function(*given, *defaults[len(given) :])
 
     _library.impl(name, with_defaults(real), "CompositeExplicitAutograd")
-    # They are forward only: as in eager mode, no result requires a gradient.
-    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    _library.impl(
+        name, _with_autograd(name) if computes else torch.library.fallthrough_kernel, "Autograd"
+    )
     torch.library.register_fake(f"kvferry::{name}", with_defaults(fake), lib=_library)
 
 
@@ -123,7 +171,13 @@ def _pair(given: Any) -> list[int]:
     return sides * 2 if len(sides) == 1 else sides
 
 
-_register(f"write({_WRITE}) -> ()", _write, lambda *_: None)
+_register(f"write({_WRITE}) -> ()", _write, lambda *_: None, computes=False)
+_register(
+    "no_gradient(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _no_gradient,
+    lambda gradient, _, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+    computes=False,
+)
 _register(
     f"attention({_ATTENTION}) -> Tensor",
     lambda *arguments: _attention(None, False, *arguments),

@@ -9,8 +9,6 @@ VLLM_LBHNC = "layer | block head token (kv dim)"
 VLLM_NHD = "layer | kv block token head dim"
 # The same with heads before tokens. It does not fit 0.35 either.
 VLLM_HND = "layer | kv block head token dim"
-# vLLM 0.35 with its last axis viewed as two.
-VLLM_PACKED = "layer | block head token kv dim"
 # TensorRT-LLM's pool, heads before tokens.
 TRTLLM_HND = "block layer kv head token dim"
 # TensorRT-LLM's pool, for a back end that keeps tokens before heads.

@@ -11,8 +11,7 @@ mod sequences;
 
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::attention::decode::MERGE;
-use kvferry_kernels::attention::{CHECK_MASK, HELPER_THREADS, NAIVE, Schedule};
-use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::attention::{HELPER_THREADS, NAIVE, Schedule};
 
 pub use self::checked::{Checked, check_shape};
 use self::decode::Decode;
@@ -180,25 +179,6 @@ impl<'a> Checked<'a> {
         }
         self.computation.summary += &format!(": {}", kernels.join("; "));
         self.computation.reason = choice.reason;
-        Ok(self.computation)
-    }
-
-    /// See [`Attention::plan_mask_check`].
-    pub fn mask_check(mut self, found: Option<Memory<'a>>) -> Result<Computation<'a>> {
-        let AttentionShape { batch, heads, queries, .. } = self.request.shape;
-        let masks = if self.params.dense.head == 0 { 1 } else { heads };
-        let rows = (batch * masks) as u128 * queries as u128;
-        check_range("the number of rows", rows, 0, MAX_WORK_TILES)?;
-        if self.inputs.is_some() && self.params.dense.element_bytes == 2 {
-            if let Some(found) = found {
-                self.params.counter = self.computation.write("the flag", found, 4, 4)?;
-            }
-            self.params.group = Divisor::new((heads / masks) as u32);
-            self.params.schedule = Schedule::new(batch as u32, masks as u32, queries as u32, 1);
-            self.computation.launch(CHECK_MASK, &self.params, (rows as u32).div_ceil(HELPER_WARPS));
-        }
-        self.computation.summary.insert_str(0, "a check of the mask in ");
-        self.computation.reason = "it was asked for";
         Ok(self.computation)
     }
 

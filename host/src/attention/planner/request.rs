@@ -22,8 +22,9 @@ pub enum Diagonal {
 /// the kernels: sequences of up to 8 queries are decoded with their keys split over the whole GPU.
 ///
 /// Tables of starts, lengths and pages are [`Ids`]. On the host they are checked. On the device they
-/// are read at each run: starts and lengths are clamped to fit, and a page that does not exist reads
-/// as zeros. Where nothing is padded to them, the shape's `queries` and `keys` are only hints.
+/// are read at each run, and a sequence whose start or length does not fit, or that uses a page which
+/// does not exist, gets rows of NaN. Where nothing is padded to them, the shape's `queries` and `keys`
+/// are only hints.
 ///
 /// ```no_run
 /// use kvferry::{Attention, AttentionShape, Device, Element, Tokens};
@@ -206,7 +207,7 @@ impl<'a> Attention<'a> {
     /// contents. Runs that share it must not overlap in time.
     ///
     /// With less, or none, a plan that can do without takes a slower way, and says so. It splits no
-    /// keys, and in prefill it clamps lengths to the shape's `queries`.
+    /// keys, and in prefill the shape's `queries` is a limit on lengths.
     pub fn workspace(self, memory: impl Into<Memory<'a>>) -> Self {
         Self { workspace: Some(memory.into()), ..self }
     }

@@ -9,7 +9,7 @@ use kvferry_kernels::common::table::Table;
 
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::Computation;
-use crate::types::ids::{IdList, MAX_PAIRS};
+use crate::types::ids::{IdList, MAX_PAIRS, check_count};
 use crate::types::ranges::intersect;
 use crate::{Error, Ids, Result};
 
@@ -27,7 +27,7 @@ fn integers<'a>(
     ids: &Ids<'a>,
     computation: &mut Computation<'a>,
 ) -> Result<(Integers, Option<Vec<i32>>)> {
-    check_range(format_args!("the length of {name}"), ids.list.len(), 0, MAX_PAIRS)?;
+    check_count(format_args!("entries in {name}"), ids.list.len())?;
     let refuse = |at: usize, value| Error::OutOfRange {
         what: format!("entry {at} of {name}"),
         value,
@@ -38,6 +38,7 @@ fn integers<'a>(
         (IdList::Listed { oversized: Some((at, value)), .. }, _) => {
             return Err(refuse(*at, *value));
         }
+        (IdList::TooLong(_, refusal), _) => return Err((**refusal).clone()),
         (IdList::Listed { values, .. }, _) => values.to_vec(),
         (IdList::Range(range), _) => {
             let narrow = |(at, value): (_, usize)| {

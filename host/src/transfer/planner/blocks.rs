@@ -1,8 +1,8 @@
 //! Checks a transfer between two pools, and writes it as strided copies.
 
 use std::ops::Range;
-use std::sync::Arc;
 
+use super::collisions::Search;
 use super::ids::{self, HostIds};
 use super::overlap;
 use super::pieces::{self, Nesting, Piece, Selection};
@@ -11,7 +11,7 @@ use super::staging::StagedCopy;
 use super::strided::{IdTable, StridedCopy};
 use super::views::Views;
 use crate::error::{check_equal, check_range};
-use crate::types::ids::{IdList, Unit};
+use crate::types::ids::Unit;
 use crate::types::ranges::intersect;
 use crate::{Error, Result, Side};
 
@@ -27,6 +27,7 @@ pub struct Work {
     pub layers: Option<usize>,
     /// What the ids count, if the kernel has to check some.
     pub unchecked_ids: Option<Unit>,
+    pub collisions: Option<Search>,
     /// The destination that the kernel must skip.
     pub padding_id: Option<i32>,
     /// Set to the number of ids if all their sources must be read before any is overwritten.
@@ -50,7 +51,12 @@ pub fn plan(pools: [&Views; 2], request: &Request, host_side: Option<usize>) -> 
     )?;
     let listed = ids::check_lists(request, limits)?;
     let is_one_pool = pools[0].is_same_as(pools[1]);
-    let is_in_place = check_order(pools, request, &layers, &listed, is_one_pool, limits[1])?;
+    let all_heads = pools[0].members.iter().map(|shape| shape.heads).max().unwrap_or(0);
+    let heads = request.heads.clone().map(|range| range.unwrap_or(0..all_heads));
+    let is_same_memory = is_one_pool
+        && (intersect(&layers[0], &layers[1]) || pools[0].has_shared_views())
+        && intersect(&heads[0], &heads[1]);
+    let is_in_place = check_order(request, [&layers, &heads], &listed, is_same_memory, limits[1])?;
 
     let mut work = Work { layers: by_layer.then(|| layers[0].len()), ..Work::default() };
     check_range(
@@ -61,6 +67,7 @@ pub fn plan(pools: [&Views; 2], request: &Request, host_side: Option<usize>) -> 
     )?;
     if listed.iter().any(Option::is_none) {
         work.unchecked_ids = Some(*unit);
+        work.collisions = Search::new(request, &listed, limits, is_same_memory && !is_in_place);
         // The host has put -1 in place of the padding in its own lists.
         work.padding_id =
             request.padding_id.map(|id| if listed[1].is_some() { -1 } else { id as i32 });
@@ -78,7 +85,7 @@ pub fn plan(pools: [&Views; 2], request: &Request, host_side: Option<usize>) -> 
         work.in_place = is_in_place.then_some(ids.groups as u64);
     }
     if !work.copies.is_empty() {
-        check_bytes(pools, request, &work, is_one_pool, pools[1].is_injective && !may_repeat)?;
+        check_bytes(pools, &work, is_one_pool, pools[1].is_injective && !may_repeat)?;
     }
     if let (Some(side), [ids], [_, _, ..], false) =
         (host_side, &selections[..], &pieces[..], by_layer)
@@ -109,18 +116,12 @@ fn whole_blocks(
 /// Refuses ids on the host whose result would depend on their order, and returns whether all
 /// sources must be read first.
 fn check_order(
-    pools: [&Views; 2],
     request: &Request,
-    layers: &[Range<usize>; 2],
+    [layers, heads]: [&[Range<usize>; 2]; 2],
     [src, dst]: &HostIds,
-    is_one_pool: bool,
+    is_same_memory: bool,
     limit: u32,
 ) -> Result<bool> {
-    let all_heads = pools[0].members.iter().map(|shape| shape.heads).max().unwrap_or(0);
-    let heads = request.heads.clone().map(|range| range.unwrap_or(0..all_heads));
-    let is_same_memory = is_one_pool
-        && (intersect(&layers[0], &layers[1]) || pools[0].has_shared_views())
-        && intersect(&heads[0], &heads[1]);
     let check = |is_same_memory| match dst {
         Some(dst) => ids::check_unordered(
             src.as_deref().map(Vec::as_slice),
@@ -137,7 +138,7 @@ fn check_order(
         return Ok(false);
     }
     check(false)?;
-    for (name, [from, to]) in [("layer", layers), ("head", &heads)] {
+    for (name, [from, to]) in [("layer", layers), ("head", heads)] {
         if from != to {
             let what = format!("the destination's {name} range in place");
             return Err(Error::invalid(
@@ -182,7 +183,8 @@ fn select(
             (lists[0].len(), lists.map(IdTable::Listed))
         }
         ([src, dst], _) => {
-            (request.ids[0].len(), [table(&request.ids[0], src), table(&request.ids[1], dst)])
+            let [from, to] = &request.ids;
+            (from.len(), [IdTable::new(from, src), IdTable::new(to, dst)])
         }
     };
     Vec::from_iter((groups != 0).then_some(Selection {
@@ -194,17 +196,9 @@ fn select(
     }))
 }
 
-fn table(list: &IdList, checked: Option<Arc<Vec<i32>>>) -> IdTable {
-    match *list {
-        IdList::OnDevice { address, id_bytes, .. } => IdTable::OnDevice { address, id_bytes },
-        _ => IdTable::Listed(checked.unwrap_or_default()),
-    }
-}
-
 /// Refuses work in which distinct ids, layers or heads still come to the same byte.
 fn check_bytes(
     pools: [&Views; 2],
-    request: &Request,
     work: &Work,
     is_one_pool: bool,
     is_injective: bool,
@@ -220,11 +214,11 @@ fn check_bytes(
         ));
     }
     let are_apart = is_one_pool || !pools[0].shares_memory_with(pools[1]);
-    if request.in_place && !are_apart && has_hidden_addresses {
+    if !are_apart && has_hidden_addresses && pools[0].may_meet(pools[1]) {
         return Err(Error::invalid(
-            "the destination in place",
+            "the destination of ids on the device",
             "another view of the source's memory",
-            "the same pool",
+            "the same pool, or lie apart from it",
         ));
     }
     match is_injective && are_apart || has_hidden_addresses {

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use super::request::Request;
 use crate::error::check_range;
-use crate::types::ids::MAX_PAIRS;
-use crate::types::ids::{IdList, Unit};
+use crate::types::ids::{IdList, Unit, check_count};
 use crate::{Error, Result, Side};
 
 /// The slot that stands for no token.
@@ -15,12 +14,7 @@ const PADDING: i32 = -1;
 impl IdList {
     /// The ids, each below `limit`; `None` if they are on the device.
     pub fn checked(&self, unit: Unit, side: Side, limit: u32) -> Result<Option<Arc<Vec<i32>>>> {
-        check_range(
-            format_args!("the number of {side} {}s", unit.noun()),
-            self.len(),
-            0,
-            MAX_PAIRS,
-        )?;
+        check_count(format_args!("{side} {}s", unit.noun()), self.len())?;
         let least = if unit == Unit::Slot { PADDING } else { 0 };
         let refuse = |position, value| Error::OutOfRange {
             what: unit.name(side, position),
@@ -44,6 +38,7 @@ impl IdList {
                 Err(refuse(first_bad - range.start, first_bad as i128))
             }
             Self::Range(range) => Ok(Some(Arc::new(range.clone().map(|id| id as i32).collect()))),
+            Self::TooLong(_, refusal) => Err((**refusal).clone()),
             Self::OnDevice { .. } => Ok(None),
         }
     }
@@ -68,7 +63,7 @@ pub fn check_lists(request: &Request, limits: [u32; 2]) -> Result<HostIds> {
             IdList::Range(range) => {
                 Vec::from_iter(range.contains(&(id as usize)).then(|| id as usize - range.start))
             }
-            IdList::OnDevice { .. } => Vec::new(),
+            IdList::OnDevice { .. } | IdList::TooLong(..) => Vec::new(),
         };
     }
     let overwrite =
@@ -142,8 +137,7 @@ pub fn check_unordered(
     };
     let refuse = |side: Side, position: usize, id: i32| {
         let writer = live().find(|&at| dst[at] == id).expect("the id is in the set");
-        let name = |side, position| format!("{} ({id})", unit.name(side, position));
-        Err(Error::Overlap { first: name(Side::Destination, writer), second: name(side, position) })
+        Err(unit.collision(id, writer, (side, position)))
     };
     let mut written = IdSet::new(dst.len(), limit);
     if let Some(at) = live().find(|&at| !written.insert(dst[at])) {

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod blocks;
+pub mod collisions;
 pub mod dma;
 pub mod footprint;
 pub mod geometry;

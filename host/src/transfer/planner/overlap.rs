@@ -45,7 +45,9 @@ pub fn find(runs: &[Run]) -> Option<Collision> {
 /// the destination's layers that hold an address.
 pub fn check_copies(copies: &[StridedCopy], layers_at: impl Fn(u64) -> Vec<usize>) -> Result<()> {
     let what = "the number of pieces to check for overlap, where strides interleave or the sides share memory,";
-    check_range(what, copies.iter().map(StridedCopy::runs).sum(), 0, MAX_LISTED_RUNS)?;
+    let count = copies.iter().map(StridedCopy::runs).sum();
+    check_range(what, count, 0, MAX_LISTED_RUNS)?;
+    Error::check_memory("pieces", count as usize, 3 * size_of::<Run>())?;
     let runs: Vec<_> =
         copies.iter().flat_map(|copy| (0..copy.runs()).map(|number| copy.run(number))).collect();
     let name = |side: Side, index: usize| {

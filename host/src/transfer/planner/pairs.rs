@@ -17,7 +17,10 @@ use crate::types::memory_kind::MemoryKinds;
 use crate::{Error, Options, Result, Route, Side};
 
 pub fn check_count(pairs: usize) -> Result<()> {
-    check_range("the number of pairs", pairs, 0, MAX_PAIRS)
+    /// Of the host's memory, with a pair's sorted copies and its tables.
+    const BYTES_PER_PAIR: usize = 192;
+    check_range("the number of pairs", pairs, 0, MAX_PAIRS)?;
+    Error::check_memory("pairs", pairs, BYTES_PER_PAIR)
 }
 
 /// Refuses null, overflowing and overlapping pairs. Empty ones may hold any address.

@@ -169,8 +169,8 @@ pub fn choose(options: &Options, traffic: &Traffic, hardware: Option<Hardware>) 
     Ok(Choice { route, reason })
 }
 
-/// Only a kernel can follow tables that lie on the device. `traffic` is staged only if the host
-/// knows the addresses on its own side.
+/// Only a kernel can follow tables that lie on the device. `traffic` is staged only if it is a
+/// load, and the host knows the addresses on its own side.
 pub fn choose_for_device_tables(
     options: &Options,
     traffic: &Traffic,

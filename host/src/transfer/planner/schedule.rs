@@ -47,7 +47,9 @@ pub fn schedule(
     let fits = |bytes| bytes <= options.staging_buffer_bytes();
     let staged_side = host_side.filter(|&side| {
         let suits = |copy: &StridedCopy| {
-            fits(copy.run_bytes) && (!has_device_tables || is_known(&copy.sides[side]))
+            // A DMA cannot skip a pair, so one that writes to the host needs the sources' ids too.
+            fits(copy.run_bytes)
+                && (!has_device_tables || is_known(&copy.sides[side]) && is_known(&copy.sides[0]))
         };
         traffic.may_stage(options) && work.copies.iter().all(suits)
     });

@@ -8,7 +8,7 @@ use super::dma;
 use super::launch::Budget;
 use super::pieces::{Nesting, Piece, Selection};
 use super::route::{self, Traffic};
-use super::strided::{Bases, IdTable, Lookup, Stride, StridedCopy};
+use super::strided::{Bases, IdTable, Stride, StridedCopy};
 use super::strided_kernel::{self, Template, across_link};
 use super::transpose::{self, Tiles};
 use super::walk::Slice;
@@ -58,18 +58,15 @@ impl StagedWork {
         let with_templates = |staged: StagedCopy| {
             let staged = staged.in_whole_tiles(buffer_bytes);
             let (steps, mut templates) = (staged.chunk_steps(buffer_bytes), Vec::new());
-            let unchanged = staged.unchanged.as_ref().filter(|_| work.unchecked_ids.is_some());
             for (kernel, step_runs) in &staged.kernels {
                 let runs = steps * step_runs;
                 let budget =
                     if uses_cpu { across_link(budget, kernel, host_side, runs) } else { budget };
                 let tiles = transpose::tiles(kernel)
                     .filter(|tiles| step_runs.is_multiple_of(tiles.group_runs));
-                let template = match (unchanged, tiles) {
-                    (Some(unchanged), _) => Template::new(kernel, runs, budget, &mut program)?
-                        .or_else(unchanged, &mut program),
-                    (None, Some(tiles)) => Template::transposing(&tiles, budget, &mut program),
-                    (None, None) => Template::new(kernel, runs, budget, &mut program),
+                let template = match tiles {
+                    Some(tiles) => Template::transposing(&tiles, budget, &mut program),
+                    None => Template::new(kernel, runs, budget, &mut program),
                 };
                 templates.push(template?.skipping(work.padding_id));
             }
@@ -105,17 +102,12 @@ pub struct StagedCopy {
     pub kernels: Vec<(StridedCopy, u64)>,
     /// A chunk is a whole number of steps: runs of one kernel, or blocks that several fill.
     pub step_bytes: u64,
-    /// For a gather by ids on the device: the same runs, from the host's destination to the buffer.
-    unchanged: Option<StridedCopy>,
 }
 
 impl StagedCopy {
     /// `copy` is ordered for its host side.
     pub fn new(copy: &StridedCopy, host_side: usize) -> Self {
-        let may_skip =
-            matches!(copy.sides[0].ids, Some(Lookup { table: IdTable::OnDevice { .. }, .. }));
         Self {
-            unchanged: (may_skip && host_side == 1).then(|| copy.with_packed(0).reversed()),
             dma: Self::dma_of(copy, host_side),
             kernels: vec![(copy.with_packed(host_side), 1)],
             step_bytes: copy.run_bytes,
@@ -182,7 +174,6 @@ impl StagedCopy {
             dma,
             kernels: pieces.iter().map(kernel).collect::<Result<_>>()?,
             step_bytes,
-            unchanged: None,
         }))
     }
 

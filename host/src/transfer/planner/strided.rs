@@ -4,8 +4,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use kvferry_kernels::common::table::Table;
 use kvferry_kernels::movement::{MAX_LOOPS, Run};
 
+use crate::exec::program::Program;
+use crate::types::ids::IdList;
 use crate::types::memory::Base;
 use crate::{Error, Result};
 
@@ -38,6 +41,24 @@ pub enum IdTable {
         address: u64,
         id_bytes: u32,
     },
+}
+
+impl IdTable {
+    /// `checked` has the ids of `list`, unless they are on the device.
+    pub fn new(list: &IdList, checked: Option<Arc<Vec<i32>>>) -> Self {
+        match *list {
+            IdList::OnDevice { address, id_bytes, .. } => Self::OnDevice { address, id_bytes },
+            _ => Self::Listed(checked.unwrap_or_default()),
+        }
+    }
+
+    /// Where the kernels of `program` find it, and the size of an id there.
+    pub fn add_to(&self, program: &mut Program) -> (Table, u32) {
+        match self {
+            Self::Listed(ids) => (program.add_ids(ids), 4),
+            &Self::OnDevice { address, id_bytes } => (Table::foreign(address), id_bytes),
+        }
+    }
 }
 
 /// Ids, and what they add to an address.
@@ -368,13 +389,6 @@ impl StridedCopy {
         packed.sides[side] = CopySide::at(Base::default(), bytes);
         packed.join_loops();
         packed
-    }
-
-    /// The same runs, from the destination to the source.
-    pub fn reversed(mut self) -> Self {
-        self.loops.iter_mut().chain([&mut self.outer]).for_each(|level| level.strides.reverse());
-        self.sides.reverse();
-        self
     }
 
     /// The same bytes in the same order, in runs that may be longer.

@@ -8,12 +8,12 @@ use kvferry_kernels::common::table::Table;
 use kvferry_kernels::elementwise::{TRANSPOSES, Transpose};
 use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
-    self as kernel, GATHER, Gather, LINE_BYTES, MAX_LOOPS, NO_PADDING_ID, STRIDED, STRIDED_BY_LINES,
+    self as kernel, LINE_BYTES, MAX_LOOPS, NO_PADDING_ID, STRIDED, STRIDED_BY_LINES,
 };
 
 use super::blocks::Work;
 use super::launch::{Budget, HostAccess};
-use super::strided::{IdTable, Stride, StridedCopy};
+use super::strided::{Stride, StridedCopy};
 use super::transpose::{self, Tiles};
 use crate::Result;
 use crate::error::check_range;
@@ -31,12 +31,7 @@ pub struct Template {
 
 enum Kernel {
     Strided,
-    /// With the copy that stands in for skipped pairs.
-    Gather(Box<kernel::StridedCopy>),
-    Transpose {
-        pitches: [u64; 2],
-        side: u64,
-    },
+    Transpose { pitches: [u64; 2], side: u64 },
 }
 
 impl Template {
@@ -57,6 +52,7 @@ impl Template {
             run_segments: cut.run_segments,
             depth: copy.levels().count() as u32,
             padding_id: NO_PADDING_ID,
+            collisions: program.collisions.unwrap_or(Zeroable::zeroed()),
             ..Zeroable::zeroed()
         };
         for (slot, level) in params.loops.iter_mut().zip(copy.levels()) {
@@ -84,20 +80,11 @@ impl Template {
         Ok(Self { kernel, ..Self::new(copy, 1, budget, program)? })
     }
 
-    /// Where it skips a pair, it moves the same run of `unchanged` instead.
-    pub fn or_else(self, unchanged: &StridedCopy, program: &mut Program) -> Result<Self> {
-        let Self { params, .. } = Self::new(unchanged, 1, self.budget, program)?;
-        let params = kernel::StridedCopy { run_segments: self.params.run_segments, ..params };
-        program.is_indirect = true;
-        Ok(Self { kernel: Kernel::Gather(Box::new(params)), ..self })
-    }
-
     /// The program's tables must be complete.
     pub fn entry(&self, program: &Program) -> Entry {
         match self.kernel {
             Kernel::Strided if self.params.tiling.line_side != 0 => STRIDED_BY_LINES,
             Kernel::Strided => program.entry(STRIDED),
-            Kernel::Gather(_) => GATHER,
             Kernel::Transpose { side, .. } => {
                 let first = if self.budget.max_sms().is_some() { 4 } else { 0 };
                 TRANSPOSES[first + 4 - side.ilog2() as usize]
@@ -114,15 +101,9 @@ impl Template {
         for (side, shift) in params.sides.iter_mut().zip(shifts) {
             side.offset = side.offset.wrapping_add(shift);
         }
-        match &self.kernel {
+        match self.kernel {
             Kernel::Strided => Launch::new(entry, &params, grid),
-            Kernel::Gather(unchanged) => {
-                let mut unchanged =
-                    kernel::StridedCopy { first_run: params.first_run, ..**unchanged };
-                unchanged.sides[1].offset = params.sides[1].offset;
-                Launch::new(entry, &Gather { gather: params, unchanged }, grid)
-            }
-            &Kernel::Transpose { pitches, .. } => {
+            Kernel::Transpose { pitches, .. } => {
                 let grid = self.budget.grid_of_items(params.segments, entry.max_threads);
                 Launch::new(entry, &Transpose { tiles: params, pitches }, grid)
             }
@@ -136,7 +117,9 @@ impl Template {
 
     pub fn for_runs(&self, runs: Range<u64>) -> (kernel::StridedCopy, Grid) {
         let segments = (runs.end - runs.start) as u32 * self.params.run_segments.get();
-        let params = kernel::StridedCopy { first_run: runs.start as u32, segments, ..self.params };
+        let mut params =
+            kernel::StridedCopy { first_run: runs.start as u32, segments, ..self.params };
+        params.collisions.entries *= u32::from(runs.start == 0);
         (params, self.budget.grid(&params.tiling, segments))
     }
 }
@@ -150,10 +133,7 @@ fn copy_side(copy: &StridedCopy, side: usize, program: &mut Program) -> kernel::
         ..Zeroable::zeroed()
     };
     if let Some(lookup) = &copy_side.ids {
-        (params.ids, params.id_bytes) = match &lookup.table {
-            IdTable::Listed(ids) => (program.add_ids(ids), 4),
-            IdTable::OnDevice { address, id_bytes } => (Table::foreign(*address), *id_bytes),
-        };
+        (params.ids, params.id_bytes) = lookup.table.add_to(program);
         params.block_stride = lookup.block_stride as u64;
         params.token_stride = lookup.token_stride as u64;
         params.block_slots = Divisor::new(lookup.block_slots);
@@ -191,7 +171,10 @@ fn copy_side(copy: &StridedCopy, side: usize, program: &mut Program) -> kernel::
 pub fn empty_program(work: &Work, budget: Budget) -> Program {
     let limits =
         || work.copies[0].sides.each_ref().map(|side| side.ids.as_ref().map_or(0, |ids| ids.limit));
-    budget.program().reporting(work.unchecked_ids.map(|unit| Report { unit, limits: limits() }))
+    let report = work.unchecked_ids.map(|unit| Report { unit, limits: limits() });
+    let mut program = budget.program().reporting(report);
+    work.collisions.iter().for_each(|search| search.add_to(&mut program));
+    program
 }
 
 /// `budget`, for launches of `launch_runs` runs of `copy` whose `side` is on the host.

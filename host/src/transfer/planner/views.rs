@@ -92,6 +92,16 @@ impl Views {
                 .any(|a| other.list.iter().any(|b| a.geometry.shares_memory_with(&b.geometry)))
     }
 
+    /// False only if it is proved that they share no byte, though their arrays may interleave.
+    pub fn may_meet(&self, other: &Self) -> bool {
+        let footprints = |pool: &Self| {
+            let views = pool.list.iter().filter(|view| !view.geometry.is_empty());
+            Vec::from_iter(views.flat_map(|view| view.geometry.footprints()))
+        };
+        let theirs = footprints(other);
+        footprints(self).iter().any(|own| theirs.iter().any(|other| own.may_meet(other)))
+    }
+
     /// The layers that may hold the byte at `address`, in order.
     pub fn layers_at(&self, address: u64) -> Vec<usize> {
         let mut layers = Vec::new();

@@ -63,6 +63,10 @@ impl Tables for PackedCpu {
         self.entry(table, index)
     }
 
+    fn compare_and_swap(&self, _: u64, _: u32, _: u32) -> u32 {
+        unreachable!("the planner has checked ids on the host for collisions")
+    }
+
     fn report(&self, _: u64, bad: BadId) {
         self.bad.lock().get_or_insert(bad);
     }

@@ -11,6 +11,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use cuda_std::thread;
 
 use super::{Piece, Row, Share, Tiling, WARPS};
+use crate::WARP_LANES;
 use crate::attention::softmax::{OnlineSoftmax, apply_mask, operand, rescale, row_of};
 use crate::attention::{GpuReader, Params, range_bits};
 use crate::common::tile::{
@@ -117,16 +118,22 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
             let first = row_group * WARP_ROWS + warp::opaque_lane() / 4;
             [0, 8].map(|row| piece.row(params, first + row))
         };
-        let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
         // SAFETY: the module's contract; a barrier parts each stage's copy from its readers.
         unsafe {
-            // 1. Prologue: fill all stages but one, and load Q.
+            // 1. Prologue: fill all stages but one, and meanwhile check the tables and load Q.
             let mut loader = self.start_loading(piece);
+            let (keys, threads) = (
+                piece.keys_to_check(params, Self::KEYS),
+                (thread::thread_idx_x(), WARPS * WARP_LANES),
+            );
+            let is_wrong = params.has_wrong_tables(&piece.work, keys, threads, self.reader);
             let (queries, factors) = self.load_queries(piece, own_rows());
             let scale = if params.softcap == 0.0 { params.scale * LN_2 } else { params.softcap };
             let scales = factors.map(|own| own * scale * params.cache_scale(0, piece.work.head));
             let visible = own_rows().map(|row| params.visible(&piece.work, row.query));
 
+            let (mut out, mut softmax) =
+                ([0.0; O], OnlineSoftmax::NEW.nan_if(warp::any_in_block(is_wrong)));
             let (mut tile, mut stage) = (piece.tiles.start, 0);
             while tile < piece.tiles.end {
                 // 2. Wait for this tile, and refill the stage of the one before.
@@ -246,7 +253,7 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         }
         let place = |warp: u32, half: usize| {
             let plane = (step * WARPS + warp) * 2 + half as u32;
-            shared::base() + (plane * crate::WARP_LANES + warp::opaque_lane()) * CHUNK_BYTES
+            shared::base() + (plane * WARP_LANES + warp::opaque_lane()) * CHUNK_BYTES
         };
         // SAFETY: the module's contract; the next tile's barrier follows the loads.
         unsafe {

@@ -3,6 +3,7 @@
 //! The contract of every unsafe function: the launch is that of a checked plan, after its other kernels.
 
 use core::array;
+use core::ops::Range;
 
 use super::Piece;
 use super::partial::{Destination, Partial};
@@ -117,23 +118,42 @@ unsafe fn across<const LANES: usize>(value: f32, combine: impl Fn(f32, f32) -> f
         .fold(value, |value, step| combine(value, unsafe { warp::exchange(value, 1 << step) }))
 }
 
-/// Rows that belong to no sequence get zeros, and a log-sum-exp of minus infinity.
+/// Rows that belong to no sequence get zeros, and a log-sum-exp of minus infinity. Those that a
+/// wrong table leaves unwritten get NaN.
 #[inline(always)]
 unsafe fn fill_padding(params: &Params, reader: GpuReader, place: (u32, u32)) {
     let (heads, most, lane) = (params.schedule.heads(), params.queries.most, warp::lane());
-    let zero = |head: u32, at: (u32, u32)| {
+    let fill = |head: u32, at: (u32, u32), is_nan: bool| {
+        let vector = [if is_nan { u32::MAX } else { 0 }; 4];
         for_each(params.value_dim / 8, (lane, WARP_LANES), |chunk| {
             // SAFETY: the module's contract, and the callers keep to the output's rows.
             unsafe {
-                memory::store_vector(params.out.at(head, at) + u64::from(16 * chunk), [0; 4], true)
+                memory::store_vector(params.out.at(head, at) + u64::from(16 * chunk), vector, true)
             }
         })
     };
     let is_packed = params.out.is_packed != 0;
     if is_packed {
-        let (start, length) = params.queries.of(params.batch - 1, reader);
-        for_each(params.queries.capacity, (start + length + place.0, place.1), |token| {
-            for_each(heads, (0, 1), |head| zero(head, (0, token)))
+        let (last, capacity) = (params.batch - 1, params.queries.capacity);
+        let [first, end] = [0, last].map(|batch| params.queries.of(batch, reader));
+        let beside = |batch: u32, (start, length): (u32, u32), tokens: Range<u32>| {
+            for_each(tokens.end, (tokens.start + place.0, place.1), |token| {
+                let is_wrong =
+                    params.has_wrong_queries([batch, start, length], (lane, WARP_LANES), reader);
+                // SAFETY: the lanes of a warp share their token.
+                let is_wrong = unsafe { warp::any(is_wrong) };
+                for_each(heads, (0, 1), |head| fill(head, (0, token), is_wrong))
+            })
+        };
+        beside(0, first, 0..first.0);
+        beside(last, end, end.0 + end.1..capacity);
+        // Only a limit below the tensor's own can cut a sequence short of the next.
+        for_each(if params.queries.limit < capacity { last } else { 0 }, place, |batch| {
+            let [(start, length), (next, _)] =
+                [batch, batch + 1].map(|at| params.queries.of(at, reader));
+            for_each(next, (start + length, 1), |token| {
+                for_each(heads, (0, 1), |head| fill(head, (0, token), true))
+            });
         });
     }
     for_each(
@@ -142,7 +162,9 @@ unsafe fn fill_padding(params: &Params, reader: GpuReader, place: (u32, u32)) {
         |at| {
             let (batch, head) = (at / heads.max(1), at % heads.max(1));
             let (_, length) = params.queries.of(batch, reader);
-            for_each(if is_packed { 0 } else { most }, (length, 1), |row| zero(head, (batch, row)));
+            for_each(if is_packed { 0 } else { most }, (length, 1), |row| {
+                fill(head, (batch, row), false)
+            });
             for_each(
                 if params.log_sum_exp == 0 { 0 } else { most },
                 (length + lane, WARP_LANES),

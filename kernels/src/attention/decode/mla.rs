@@ -319,7 +319,13 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
 
     #[inline(always)]
     unsafe fn add_values(&mut self, piece: &Piece, warp: u32) {
-        let (mut out, mut totals) = ([[0.0; O]; 2], [Totals::NONE; 2]);
+        // These warps have time to check the tables, while they wait for the first weights.
+        let (keys, lanes) =
+            (piece.keys_to_check(self.params, KEYS), (warp::opaque_lane(), WARP_LANES));
+        let is_wrong = self.params.has_wrong_tables(&piece.work, keys, lanes, self.reader);
+        // SAFETY: the whole warp is here.
+        let (mut out, mut totals) =
+            ([[0.0; O]; 2], [Totals::new(unsafe { warp::any(is_wrong) }); 2]);
         let first_column = warp / 4 * 4 * O as u32;
         // SAFETY: the module's contract. A stage is released only after the wait for its product.
         unsafe {
@@ -355,7 +361,10 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 if tile + 1 == piece.tiles.end {
                     let [a, b, c, d] =
                         shared::load_chunk(self.handed_over(1)[1]).map(f32::from_bits);
-                    totals = [Totals { base: a, sum: b }, Totals { base: c, sum: d }];
+                    totals = [
+                        Totals { base: a, sum: b + totals[0].sum },
+                        Totals { base: c, sum: d + totals[1].sum },
+                    ];
                 }
                 self.keys.release_by(WARP_LANES);
                 self.advance();

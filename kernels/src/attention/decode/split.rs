@@ -92,6 +92,17 @@ impl Piece {
         Row { query, head: self.work.head * params.group.get() + member, exists: row < self.rows }
     }
 
+    /// The keys whose pages it checks, in tiles of `tile_keys`. The pieces of a work tile check all
+    /// of the sequence between them, so its first and last also take what its rows do not see.
+    #[inline(always)]
+    pub fn keys_to_check(&self, params: &Params, tile_keys: u32) -> Range<u32> {
+        let last_row = self.row(params, self.rows).query;
+        let end = self.tiles.end * tile_keys;
+        let is_last = end >= params.visible(&self.work, last_row).end;
+        let start = if self.count != 0 { 0 } else { self.tiles.start * tile_keys };
+        start..if is_last || self.count == 1 { u32::MAX } else { end }
+    }
+
     /// Where its result goes, unless it is its whole work tile.
     #[inline(always)]
     pub fn slot(&self, block: u32) -> Option<u32> {

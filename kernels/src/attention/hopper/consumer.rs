@@ -4,6 +4,7 @@
 //! cores, so that one's softmax runs under another's GEMMs.
 
 use super::Block;
+use crate::WARP_LANES;
 use crate::attention::softmax::{
     OnlineSoftmax, apply_mask, apply_softcap, is_bounded, operand, rescale, window_bits,
 };
@@ -33,7 +34,13 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             }
             while let Some((number, tiles)) = self.receive() {
                 let work = self.params.work_tile(number, ROWS, self.reader);
-                let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
+                if self.params.is_paged() {
+                    pdl::follow_earlier_kernels();
+                }
+                let lanes = (warp::opaque_lane(), WARP_LANES);
+                let is_wrong = self.params.has_wrong_tables(&work, 0..u32::MAX, lanes, self.reader);
+                let (mut out, mut softmax) =
+                    ([0.0; O], OnlineSoftmax::NEW.nan_if(warp::any(is_wrong)));
                 if tiles != 0 {
                     self.attend(&work, warp, tiles, &mut out, &mut softmax);
                 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::{CONTEXTS, current_gpu, machine_outside_capture};
+use super::{CONTEXTS, MACHINE, current_gpu, machine_outside_capture};
 use crate::codes::*;
 use crate::machine::Handle;
 use crate::{GPUS, architecture, driver_version, is_wsl};
@@ -53,6 +53,9 @@ export! {
     fn cuDevicePrimaryCtxRetain(context: &mut Handle, gpu: u32) { *context = FIRST_CONTEXT + gpu as usize }
     fn cuCtxGetDevice(device: &mut i32) { *device = current_gpu()? as i32 }
     fn cuCtxGetCurrent(context: &mut Handle) { *context = current_gpu().map_or(0, |gpu| FIRST_CONTEXT + gpu) }
+    fn cuStreamGetCtx(stream: Handle, context: &mut Handle) {
+        *context = FIRST_CONTEXT + MACHINE.lock().expect("a panic here aborts").owner(stream)?
+    }
     fn cuCtxSynchronize() { machine_outside_capture()?.finish_context()? }
 
     fn cuCtxPushCurrent_v2(context: Handle) {

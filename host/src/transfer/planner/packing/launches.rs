@@ -6,12 +6,15 @@ use bytemuck::Zeroable;
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
+use kvferry_kernels::movement::Collisions;
 use kvferry_kernels::packing::{MAX_THREADS, Packing, Section};
 
 use super::Work;
 use super::sections::{Group, Kind};
 use crate::exec::program::{Program, Report};
-use crate::types::ids::{IdList, Unit};
+use crate::transfer::planner::collisions::Search;
+use crate::transfer::planner::strided::IdTable;
+use crate::types::ids::Unit;
 use crate::types::launch::{Grid, Hardware, Launch};
 use crate::types::memory::Base;
 
@@ -85,7 +88,9 @@ impl Stage {
                 0 => kernel.starts[at],
                 stride => buffer.wrapping_sub(pairs.start as u64 * stride + self.ranges[0].start),
             };
+            let entries = if pairs.start == 0 { kernel.collisions.entries } else { 0 };
             Packing {
+                collisions: Collisions { entries, ..kernel.collisions },
                 starts: [start(0), start(1)],
                 first_position: pairs.start as u32,
                 tiles: kernel.tiles * pairs.len() as u32,
@@ -132,14 +137,11 @@ impl Work {
             ..Zeroable::zeroed()
         };
         for side in 0..2 {
-            (shared.ids[side], shared.id_bytes[side]) =
-                match (&self.listed[side], &self.request.ids[side]) {
-                    (Some(ids), _) => (program.add_ids(ids), 4),
-                    (None, &IdList::OnDevice { address, id_bytes, .. }) => {
-                        (Table::foreign(address), id_bytes)
-                    }
-                    (None, _) => unreachable!("ids on the host are listed"),
-                };
+            let table = IdTable::new(&self.request.ids[side], self.listed[side].clone());
+            (shared.ids[side], shared.id_bytes[side]) = table.add_to(&mut program);
+        }
+        if let Some(search) = Search::new(&self.request, &self.listed, self.limits, false) {
+            search.add_to(&mut program);
         }
 
         let mut stages = Vec::new();
@@ -155,6 +157,9 @@ impl Work {
                 .kernels
                 .extend(groups.iter().map(|group| kernel(group, shared, target, &mut program)));
             stages.push(stage);
+        }
+        if let Some(first) = stages.iter_mut().flat_map(|stage| &mut stage.kernels).next() {
+            first.collisions = program.collisions.unwrap_or(first.collisions);
         }
         (program, stages)
     }
