@@ -1,8 +1,13 @@
 """`OffloadedCache` and the attention function, in the models of transformers."""
 
 import copy
+import gc
+import io
+import pickle
+import weakref
 
 import pytest
+import small_models
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -166,6 +171,172 @@ def test_a_lossy_cache_is_smaller_and_rounds_each_token_once(codec, gain, error)
     assert layer.values[:, :, :128].equal(twin.values[:, :, :128])
 
 
+def filled(codec=None):
+    """A cache whose first layer has 40 tokens, those states, and what `update` returned."""
+    states = torch.randn(2, 2, 2, 40, 16, generator=torch.Generator().manual_seed(0))
+    cache, states = OffloadedCache(CONFIGS["full"](), codec), states.bfloat16().to(DEVICE)
+    return cache, states, cache.update(*states, 0)
+
+
+EDITS = {
+    "item": lambda layer: layer.values.__setitem__((..., slice(4, 8), slice(None)), 0),
+    "view": lambda layer: layer.keys[0].transpose(0, 1).mul_(2),
+    "piece": lambda layer: layer.keys.split(4, 2)[1].zero_(),
+    "data": lambda layer: layer.keys.data.zero_(),
+    "new data": lambda layer: setattr(layer.keys, "data", torch.zeros_like(layer.keys)),
+    "detached": lambda layer: layer.values.detach().zero_(),
+    "out": lambda layer: torch.neg(layer.keys, out=layer.values),
+    "attribute": lambda layer: setattr(layer, "keys", layer.keys * 2),
+    "none": lambda layer: setattr(layer, "values", None),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("codec", [None, "lossless"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_a_layer_raises(edit, codec, mode):
+    with mode():
+        cache, states, _ = filled(codec)
+        layer = cache.layers[0]
+        with pytest.raises((RuntimeError, AttributeError), match="an offloaded layer's keys"):
+            EDITS[edit](layer)
+        assert torch.stack([layer.keys, layer.values]).equal(states)
+
+
+def test_what_is_made_from_a_layer_can_be_edited():
+    cache, states, _ = filled()
+    keys = cache.layers[0].keys
+    for made in (keys.clone(), keys + 0, copy.deepcopy(keys), pickle.loads(pickle.dumps(keys))):
+        assert type(made) is torch.Tensor and made.mul_(2).equal(2 * states[0])
+    assert torch.empty_like(keys).copy_(keys).equal(states[0])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_an_edit_of_what_update_returned_raises_until_a_reset(codec, mode):
+    with mode():
+        cache, states, (_, values) = filled(codec)
+        values[:, :, 4:8] = 0
+        uses = (lambda: cache.update(*states, 0), lambda: list(cache), lambda: copy.deepcopy(cache))
+        for use in uses:
+            with pytest.raises(RuntimeError, match="were edited in place"):
+                use()
+        cache.reset()
+        assert cache.update(*states, 0)[1].equal(states[1])
+
+
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_watching_for_edits_does_not_keep_a_layer(codec):
+    cache, _, returned = filled(codec)
+    memory = weakref.ref(returned[0].untyped_storage())
+    assert memory() is not None
+    del returned
+    gc.collect()
+    assert memory() is None and cache.get_seq_length() == 40
+
+
+def saved_and_loaded(cache, map_location=None, **settings):
+    file = io.BytesIO()
+    torch.save(cache, file, **settings)
+    file.seek(0)
+    return torch.load(file, map_location, weights_only=False)
+
+
+def loaded_as_weights(cache):
+    file = io.BytesIO()
+    torch.save(cache, file)
+    classes = {type(each) for layer in cache.layers for each in (cache, layer, layer._host)}
+    with torch.serialization.safe_globals(list(classes)):
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def with_copied_layers(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    return twin
+
+
+COPIES = {
+    "deepcopy": copy.deepcopy,
+    "layers": with_copied_layers,
+    "pickle": lambda cache: pickle.loads(pickle.dumps(cache)),
+    "save": saved_and_loaded,
+    "twice": lambda cache: saved_and_loaded(copy.deepcopy(saved_and_loaded(cache))),
+    "old format": lambda cache: saved_and_loaded(cache, _use_new_zipfile_serialization=False),
+    "map_location": lambda cache: saved_and_loaded(cache, DEVICE),
+    "weights_only": loaded_as_weights,
+}
+
+
+@pytest.mark.parametrize("codec", [None, "lossless", "int8"])
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_goes_on_as_the_cache_does(how, codec):
+    model = build("sliding", dtype=torch.bfloat16, attn_implementation="eager")
+    tokens = torch.randint(97, (3, 60), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    cache = OffloadedCache(model.config, codec)
+    for piece in tokens[:, :41].split(40, 1):
+        model(piece, past_key_values=cache)
+    cache.reorder_cache(torch.tensor([2, 2, 0]))
+    twin = COPIES[how](cache)
+    for piece in tokens[:, 41:].split([1, 17, 1], 1):
+        assert model(piece, past_key_values=twin).logits.equal(
+            model(piece, past_key_values=cache).logits
+        )
+    assert twin.get_seq_length() == 60
+
+
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_a_loaded_cache_is_cropped_before_its_first_step(codec):
+    cache, states, _ = filled(codec)
+    layer = saved_and_loaded(cache).layers[0]
+    layer.crop(-10)
+    layer.update(*states[..., 30:32, :])
+    assert layer.keys.equal(states[0, ..., :32, :])
+
+
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_a_saved_cache_holds_no_token_that_was_dropped(codec):
+    cache, states, _ = filled(codec)
+    cache.batch_select_indices(torch.tensor([0]))
+    fresh = OffloadedCache(CONFIGS["full"](), codec)
+    fresh.update(*states[:, :1], 0)
+    saved = [saved_and_loaded(each).layers[0]._host._memory for each in (cache, fresh)]
+    assert saved[0].untyped_storage().nbytes() == cache.host_bytes and saved[0].equal(saved[1])
+
+
+@needs_gpu
+@pytest.mark.parametrize("codec", [None, "lossless"])
+def test_a_cache_is_saved_while_busy_and_loaded_for_the_cpu(codec):
+    cache, states, _ = filled(codec)
+    torch.cuda._sleep(100_000_000)
+    cache.update(*states, 0)
+    assert saved_and_loaded(cache, "cpu").layers[0].keys.equal(states[0].repeat(1, 1, 2, 1).cpu())
+
+
+def compiled(function, **settings):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager", **settings)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("llama", None), ("gemma2", "lossless")])
+def test_a_compiled_model_gives_the_same_logits(name, codec):
+    model = small_models.build(name, None).to(DEVICE, torch.bfloat16 if codec else torch.float32)
+    forward, tokens = compiled(model.forward), torch.arange(54, device=DEVICE).view(2, 27)
+    plain, ours = DynamicCache(config=model.config), OffloadedCache(model.config, codec)
+    for piece in tokens.split([23, 1, 1, 2], 1):
+        expected = model(piece, past_key_values=plain).logits
+        found = forward(piece, past_key_values=ours).logits
+        assert (found - expected).norm() < (0.05 if codec else 1e-4) * expected.norm()
+    read = compiled(lambda layer: layer.keys[0] * 2)
+    assert read(ours.layers[1]).equal(ours.layers[1].keys[0] * 2)
+
+
+def test_a_float32_model_under_autocast_gives_the_same_tokens():
+    with torch.autocast(DEVICE, torch.bfloat16):
+        model = build("sliding", attn_implementation="eager")
+        check_generates_the_same(model, padded_batch(), max_new_tokens=10)
+
+
 def test_misuse_is_named():
     model, tokens = build("full"), padded_batch()["input_ids"]
     with pytest.raises(ValueError, match="codec is 'zip'"):
@@ -225,10 +396,26 @@ def test_attention_is_as_near_to_float32_as_eager_attention_is(name, mask):
     assert errors[1] < 2 * errors[0]
 
 
-def test_attention_refuses_what_it_would_get_wrong():
-    model = build("full", attn_implementation="kvferry", dtype=torch.float16)
-    with torch.enable_grad(), pytest.raises(ValueError, match="does not take gradients"):
-        model(padded_batch()["input_ids"])
-    model.train().model.layers[0].self_attn.attention_dropout = 0.5
-    with pytest.raises(ValueError, match="a dropout of 0.5"):
-        model(padded_batch()["input_ids"])
+@needs_gpu
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_attention_under_autocast_is_as_near_to_float32_as_sdpa_is(is_compiled):
+    tokens, results = padded_batch()["input_ids"], []
+    for kind in ("sdpa", "kvferry"):
+        model = build("full", attn_implementation=kind)
+        forward = compiled(model.forward, fullgraph=True) if is_compiled else model
+        with torch.autocast("cuda", torch.bfloat16):
+            results.append(forward(tokens, use_cache=False).logits.float())
+    exact = build("full", attn_implementation="eager")(tokens).logits
+    assert (results[1] - exact).norm() < 2 * (results[0] - exact).norm()
+
+
+@needs_gpu
+def test_attention_runs_with_gradients_on_but_has_no_backward():
+    model = build("full", attn_implementation="kvferry", dtype=torch.bfloat16)
+    tokens = padded_batch()["input_ids"]
+    expected = model(tokens).logits
+    with torch.enable_grad():
+        logits = model(tokens).logits
+        torch.testing.assert_close(logits, expected)
+        with pytest.raises(RuntimeError, match="forward only"):
+            logits.sum().backward()

@@ -9,7 +9,8 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compatibility import check_parameters
-from ._host_tokens import Fetched, HostTokens, SideStream
+from ._edits import ReadOnly, Watch
+from ._host_tokens import Fetched, HostTokens, SideStream, allocate
 from ._packed_tokens import PackedTokens
 
 _CODECS = (None, "lossless", "int8", "int4")
@@ -18,35 +19,54 @@ _MIN_PREFETCH_BYTES = 2 << 20
 
 
 class OffloadedLayer(DynamicLayer):
-    """Reading `keys` or `values` loads the whole layer."""
+    """Reading `keys` or `values` loads the whole layer, as a copy that refuses edits."""
 
-    def __init__(self, codec: str | None = None, **settings: Any) -> None:
-        self._codec = codec
+    def __init__(self, codec: str | None, is_contiguous: bool, **settings: Any) -> None:
+        self._codec, self._is_contiguous = codec, is_contiguous
         self._host: HostTokens | PackedTokens | None = None
         self._fetched: Fetched | None = None
+        self._watch: Watch | None = None
         super().__init__(**settings)
         self.cumulative_length = 0
 
     def __del__(self) -> None:
         self._take_fetched()
 
-    def __deepcopy__(self, _: Any) -> "OffloadedLayer":
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_edits()
+        return vars(self) | {"_fetched": None, "_watch": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._host is not None:
+            self.device = self._host.device
+
+    def __deepcopy__(self, _: Any = None) -> "OffloadedLayer":
         """That is how a prompt's cache is used again. Only this layer passes through the GPU."""
-        twin = copy.copy(self)
-        twin._fetched, twin._host = None, copy.deepcopy(self._host)
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__() | {"_host": copy.deepcopy(self._host)})
         return twin
 
-    def _states(self) -> list[Any]:
+    # Two layers cannot append to the same host memory.
+    __copy__ = __deepcopy__
+
+    def _check_edits(self) -> None:
+        if self._watch is not None:
+            self._watch.check()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _read(self, half: int) -> Any:
+        self._check_edits()
         if self._host is None:
-            return [None, None]
-        return self._host.views(self._host.fetch(0), 0, self._host.tokens)
+            return None
+        return ReadOnly.of(self._host.views(self._host.fetch(0), 0, self._host.tokens)[half])
 
     def _refuse_states(self, states: Any) -> None:
-        if states is not None:
+        if states is not None or self._host is not None:
             raise AttributeError("an offloaded layer's keys and values are set only by `update`")
 
-    keys = property(lambda self: self._states()[0], _refuse_states)
-    values = property(lambda self: self._states()[1], _refuse_states)
+    keys = property(lambda self: self._read(0), _refuse_states)
+    values = property(lambda self: self._read(1), _refuse_states)
 
     def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
         states = key_states, value_states
@@ -98,15 +118,23 @@ class OffloadedLayer(DynamicLayer):
         host.store(fetched, self._first_kept(end), end)
         return host.views(fetched, self._first_visible(past), end)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
             raise ValueError("OffloadedCache keeps no gradients; use it under torch.no_grad()")
+        self._check_edits()
         if self._host is None:
             self.lazy_initialization(key_states, value_states)
         assert self._host is not None
         self._check_fits(self._host.batch, key_states, value_states)
         states = self._append(self._host, key_states, value_states)
         self.cumulative_length += key_states.shape[2]
+        if self._is_contiguous:
+            states = [
+                allocate(*each.shape, dtype=each.dtype, device=each.device).copy_(each)
+                for each in states
+            ]
+        self._watch = Watch(states)
         return tuple(states)
 
     def get_seq_length(self) -> int:
@@ -114,7 +142,7 @@ class OffloadedLayer(DynamicLayer):
 
     def reset(self) -> None:
         self._take_fetched()
-        self._host, self.is_initialized, self.cumulative_length = None, False, 0
+        self._host, self._watch, self.is_initialized, self.cumulative_length = None, None, False, 0
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:
@@ -160,6 +188,9 @@ class OffloadedCache(DynamicCache):
 
     With a `codec`, which is "lossless", "int8" or "int4", each 16 tokens are packed on their way to
     the host. `host_bytes` shows what that saves.
+
+    An offloaded layer's `keys` and `values` are read-only. It can be copied and saved, and under
+    `torch.compile` each update runs outside the graph.
     """
 
     def __init__(self, config: Any, codec: str | None = None) -> None:
@@ -176,13 +207,15 @@ class OffloadedCache(DynamicCache):
         ]:
             check_parameters("transformers", owner, name, expected)
         super().__init__(config=config)
+        # A model with attention of its own counts as eager, and may `view` the states in any shape.
+        is_contiguous = config.get_text_config(decoder=True)._attn_implementation == "eager"
         offloaded = []
         for index, layer in enumerate(self.layers):
             if type(layer) is DynamicLayer:
-                self.layers[index] = OffloadedLayer(codec)
+                self.layers[index] = OffloadedLayer(codec, is_contiguous)
             elif type(layer) is DynamicSlidingWindowLayer:
                 self.layers[index] = OffloadedSlidingLayer(
-                    codec, sliding_window=layer.sliding_window
+                    codec, is_contiguous, sliding_window=layer.sliding_window
                 )
             else:
                 continue
@@ -201,6 +234,7 @@ class OffloadedCache(DynamicCache):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_streams": {}}
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
         self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:

@@ -35,6 +35,18 @@ class Fetched(NamedTuple):
     work: kvferry.Work | None
 
 
+def allocate(*shape: int, **settings: Any) -> Any:
+    """Whether or not this is inference mode, it can be used outside it, and counts its writes."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, **settings)
+
+
+def wait_for_stores(device: Any) -> None:
+    """Tokens may still be on their way to the host."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 class HostTokens:
     def __init__(self, keys: Any, values: Any) -> None:
         self.device, self.batch, self.tokens = keys.device, len(keys), 0
@@ -61,12 +73,34 @@ class HostTokens:
         nbytes = 1 << ((rows + rows // 8 + self.batch) * self._row_bytes).bit_length()
         self._capacity, self._used = nbytes // self._row_bytes, 0
         is_pinned = self.device.type == "cuda"
-        # A cache that was filled in inference mode may be used outside it.
-        with torch.inference_mode(False):
-            self._memory = torch.empty(
-                self._capacity, self._width, dtype=self._dtype, pin_memory=is_pinned
-            )
+        self._memory = allocate(
+            self._capacity, self._width, dtype=self._dtype, pin_memory=is_pinned
+        )
         self._pool: kvferry.Pool | None = None
+        self._is_loaded = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only its tokens, since the rest of its memory may hold those of other requests."""
+        wait_for_stores(self.device)
+        memory = self._memory[torch.as_tensor(self._row_ids())]
+        for dtype, heads, dim, offset in self._halves:
+            end = offset + heads * dim * dtype.itemsize
+            memory.view(torch.uint8)[:, end : end + -end % _VECTOR_BYTES] = 0
+        # The `map_location` of `torch.load` moves a tensor, but not a device.
+        device = torch.empty(0, device=self.device)
+        return vars(self) | {"device": device, "_memory": memory, "_rows": None, "_pool": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device=state["device"].device)
+        self._used, self._is_loaded = len(self._memory), True
+        self._rows = range(self._used)
+
+    def _pin_loaded(self) -> None:
+        """This waits for the first use, because `torch.load` may fill its tensors last of all."""
+        loaded = self._memory[: self._used]
+        self._allocate(len(loaded))
+        self._memory[: len(loaded)] = loaded
+        self._used = len(loaded)
 
     def __deepcopy__(self, _: Any) -> "HostTokens":
         fetched = self.fetch(0)
@@ -79,10 +113,10 @@ class HostTokens:
 
         The memory belongs to the current stream, which must wait for the work before it is freed.
         """
+        if self._is_loaded:
+            self._pin_loaded()
         rows, tokens, work = self._rows, self.tokens + room, None
-        buffer = torch.empty(
-            tokens * self.batch, self._width, dtype=self._dtype, device=self.device
-        )
+        buffer = allocate(tokens * self.batch, self._width, dtype=self._dtype, device=self.device)
         # That follows the memory's last user, and the step that wrote the last rows.
         stream = side and side.after_current()
         if not isinstance(rows, range):
@@ -142,9 +176,11 @@ class HostTokens:
         if isinstance(self._rows, range):
             self._used = self._rows.stop
 
+    def _row_ids(self) -> Any:
+        rows = self._rows
+        return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+
     def select(self, sequences: Any) -> None:
         """`sequences` indexes the batch, on the host."""
-        rows = self._rows
-        rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-        rows = rows.reshape(self.tokens, self.batch)[:, sequences]
+        rows = self._row_ids().reshape(self.tokens, self.batch)[:, sequences]
         self._rows, self.batch = rows.ravel(), rows.shape[1]

@@ -4,7 +4,6 @@ A block holds 16 tokens of one sequence. It is packed once, when it is full, so 
 errors do not add up. Until then its tokens stay on the GPU as they are.
 """
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 
 import kvferry
 
-from ._host_tokens import Fetched, SideStream
+from ._host_tokens import Fetched, SideStream, allocate, wait_for_stores
 
 _BLOCK = 16
 
@@ -30,17 +29,40 @@ class PackedTokens:
         self.device, self.batch, self.tokens, self._codec = keys.device, len(keys), 0, codec
         self._tail = [each.transpose(1, 2)[:, :0].clone() for each in (keys, values)]
         model = _pool_of(self._allocate(_BLOCK, batch=1))
-        self._model, self._block_bytes = model, (model.block_bytes(), model.block_bytes(codec))
+        self._block_bytes = model.block_bytes(), model.block_bytes(codec)
         # Each sequence's blocks. Beams share theirs.
         self._ids = np.empty((self.batch, 0), np.int64)
         # The tokens at the start of the first block that a sliding window has left behind.
         self._skipped = 0
         self._memory = torch.empty(0, self._block_bytes[1], dtype=torch.uint8)
+        # There is none until it has pinned memory.
+        self._pool: Any = None
 
     def __deepcopy__(self, _: Any) -> "PackedTokens":
-        twin = copy.copy(self)
+        twin = object.__new__(PackedTokens)
+        vars(twin).update(vars(self))
         twin._move_to_new_memory(len(self._memory))
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the bytes in use, since the others may be those of other requests."""
+        self._pin_loaded()
+        wait_for_stores(self.device)
+        blocks, ids = np.unique(self._ids, return_inverse=True)
+        memory = torch.zeros(len(blocks), self._block_bytes[1], dtype=torch.uint8)
+        for saved, block in zip(memory, blocks.tolist(), strict=True):
+            used = self._pool.used_bytes(block)
+            saved[:used] = self._memory[block, :used]
+        ids = ids.reshape(self._ids.shape).tolist()
+        return vars(self) | {"_memory": memory, "_ids": ids, "_pool": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.device, self._ids = self._tail[0].device, np.array(state["_ids"], np.int64)
+
+    def _pin_loaded(self) -> None:
+        if self._pool is None:
+            self._move_to_new_memory(len(self._memory))
 
     @property
     def nbytes(self) -> int:
@@ -51,19 +73,21 @@ class PackedTokens:
         return len(np.unique(self._ids)) * self._block_bytes[1]
 
     def _allocate(self, tokens: int, batch: int) -> list[Any]:
-        return [each.new_empty(batch, tokens, *each.shape[2:]) for each in self._tail]
+        return [
+            allocate(batch, tokens, *each.shape[2:], dtype=each.dtype, device=self.device)
+            for each in self._tail
+        ]
 
     def _move_to_new_memory(self, blocks: int) -> None:
         old, is_pinned = self._memory, self.device.type == "cuda"
         if not blocks:
             return
-        if is_pinned and len(old):
-            # Blocks may still be on their way.
-            torch.cuda.current_stream(self.device).synchronize()
-        with torch.inference_mode(False):
-            self._memory = torch.empty(blocks, old.shape[1], dtype=old.dtype, pin_memory=is_pinned)
-            self._memory[: len(old)] = old
-        self._pool = kvferry.Pool.like(self._model, codec=self._codec, buffer=self._memory)
+        if len(old):
+            wait_for_stores(self.device)
+        self._memory = allocate(blocks, old.shape[1], dtype=old.dtype, pin_memory=is_pinned)
+        self._memory[: len(old)] = old
+        model = _pool_of(self._allocate(_BLOCK, batch=1))
+        self._pool = kvferry.Pool.like(model, codec=self._codec, buffer=self._memory)
 
     def _free_ids(self, count: int) -> Any:
         is_free = np.ones(len(self._memory), bool)
@@ -80,6 +104,7 @@ class PackedTokens:
         return np.add.outer(np.arange(self.batch) * (halves[0].shape[1] // _BLOCK), blocks).ravel()
 
     def fetch(self, room: int, side: SideStream | None = None) -> Fetched:
+        self._pin_loaded()
         blocks, end, work = self._ids.shape[1], self._skipped + self.tokens, None
         halves = self._allocate(((end + room) // _BLOCK + 1) * _BLOCK, self.batch)
         for half, tail in zip(halves, self._tail, strict=True):
