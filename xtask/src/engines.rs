@@ -21,13 +21,15 @@ const BARE_IMPORTS: &str =
 const TRANSFORMERS: &str = "transformers==5.27.1";
 
 const VLLM_TESTS: &str = "tests/engines/test_vllm.py tests/engines/test_vllm_scheduler.py";
+const TRANSFORMERS_TESTS: &str = "tests/engines/test_transformers.py \
+    tests/engines/test_transformers_attention.py tests/engines/test_transformers_models.py";
 /// The engines change global state on import, so each has a process of its own.
 const SUITES: [(&str, &str); 7] = [
     (TRANSFORMERS, "bench/tests/test_model_configs.py"),
     ("vllm==0.35.0 --no-deps", VLLM_TESTS),
     ("vllm==0.36.0 --no-deps", VLLM_TESTS),
-    (TRANSFORMERS, "tests/engines/test_transformers.py"),
-    ("transformers==5.17.0", "tests/engines/test_transformers.py"),
+    (TRANSFORMERS, TRANSFORMERS_TESTS),
+    ("transformers==5.17.0", TRANSFORMERS_TESTS),
     ("sglang==1.0.1 --no-deps", "tests/engines/test_sglang.py"),
     ("lmcache==0.5.7.post1 --no-deps", "tests/engines/test_lmcache.py"),
 ];
