@@ -171,6 +171,8 @@ def test_bad_input_is_named_and_writes_nothing():
 
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 def test_the_servers_transfer_of_a_model_with_two_shapes_of_layer(layout):
+    if lmcache_setup.DEVICE == "cuda" and "multi_layer_block_kv_transfer" not in vars(OWN):
+        pytest.skip("NOT RUN: LMCache's kernels did not load, and their stand-ins crash on a GPU")
     seen = []
     for operations in (OWN, KVFERRY):
         torch.manual_seed(0)

@@ -201,8 +201,8 @@ def test_bad_arguments(torch):
         ({"k": q[:, :3], "v": q[:, :3]}, ValueError, "multiple of the 3 KV heads"),
         ({"q": q.mT.contiguous().mT}, ValueError, "make it contiguous"),
         ({"q": q[0]}, ValueError, "needs cu_seqlens_q"),
-        ({"mask": q[:, 0, :, :9]}, ValueError, r"must have \[2, 10, 10\]"),
-        ({"mask": q[:, 0, :, :10].float()}, TypeError, "convert it to bool"),
+        ({"mask": q[:, 0, :, :9] > 0}, ValueError, r"must have \[2, 10, 10\]"),
+        ({"mask": q[:, 0, :, :10].float()}, TypeError, "must hold bools"),
         ({"cu_seqlens_q": [0, 8, 4]}, ValueError, "entry 2 of the query starts is 4"),
         ({"window": (-2, 0)}, ValueError, r"window\[0\] is -2"),
         ({"k_scale": 2.0}, ValueError, "k and v hold f16, not float8_e4m3fn"),
@@ -227,8 +227,10 @@ def test_reads_what_the_attention_before_it_wrote(torch, name, has_lengths):
     """The first call is long and leaves SMs idle, on which the second starts before it ends."""
     first, between = normal(torch, 1, 1, 512, 128), normal(torch, 1, 1, 512, 128)
     long = normal(torch, 1, 1, 32_768, 128)
-    positive, keys = long.abs(), 128 if name == "mask" else 512
+    positive, keys = long.abs(), 256 if name == "mask" else 512
     operands = {"q": first, "k": long[:, :, :keys], "v": long[:, :, -keys:], name: between}
+    if name == "mask":
+        operands[name] = between.view(torch.uint8)
     if has_lengths:
         operands["key_lengths"] = torch.tensor([keys - 5], dtype=torch.int32, device="cuda")
     kvferry.attention(first, long, positive, out=between)

@@ -138,7 +138,8 @@ impl Program {
 
     /// A kernel reads such tables only when it meets a bad id, so they stay on the host.
     pub fn has_only_a_report(&self) -> bool {
-        self.report.is_some() && self.tables.len() == Report::U64S && self.scratch_u64s == 0
+        let is_all = self.tables.len() == Report::U64S && self.scratch_u64s == 0;
+        is_all && self.report.is_some() && self.collisions.is_none()
     }
 
     /// The entry that suits the tables, which must be complete.

@@ -105,7 +105,8 @@ impl Pooled {
             handle: Arc::new(handle),
             upload: upload.transpose()?,
             has_scratch: program.scratch_u64s != 0,
-            reads_tables_once: program.reads_tables_once,
+            // Each warp that looks for collisions reads one entry, and across PCIe they would queue.
+            reads_tables_once: program.reads_tables_once && program.collisions.is_none(),
             report: program.report,
             history: Mutex::default(),
         })

@@ -49,8 +49,12 @@ pub unsafe fn run<
         if thread::block_idx_x() < params.work_tiles(reader) {
             let work = params.work_tile(thread::block_idx_x(), ROWS, reader);
             let threads = (thread::thread_idx_x(), thread::block_dim_x());
-            let is_wrong =
-                warp::any_in_block(params.has_wrong_tables(&work, 0..u32::MAX, threads, reader));
+            let is_wrong = warp::any_in_block(params.has_wrong_tables::<16>(
+                &work,
+                0..u32::MAX,
+                threads,
+                reader,
+            ));
             block.run(&if is_wrong {
                 WorkTile { keys: 0, key_start: WRONG_TABLES, ..work }
             } else {

@@ -5,106 +5,113 @@
 
 use core::ops::Range;
 
-use super::{Integers, Lengths, Params, Reader, WorkTile};
+use super::{Integers, Lengths, Pages, Params, Reader, WorkTile};
 
-/// A thread has this many loads in flight.
-const LOADS: u32 = 4;
-
-impl Integers {
-    /// Whether `is_wrong` holds for the index and the value of any of `entries`, of which thread
-    /// `thread` out of `threads` takes its share.
-    #[inline(always)]
-    fn any(
-        self,
-        entries: Range<u32>,
-        (thread, threads): (u32, u32),
-        reader: impl Reader,
-        is_wrong: impl Fn(u32, u32) -> bool,
-    ) -> bool {
-        let (mut first, mut found) = (entries.start + thread, false);
-        while first < entries.end {
-            let indices: [_; LOADS as usize] =
-                core::array::from_fn(|at| (first + at as u32 * threads).min(entries.end - 1));
-            let values = indices.map(|index| reader.read_saturating(self, index));
-            found |=
-                (0..indices.len()).fold(false, |any, at| any | is_wrong(indices[at], values[at]));
-            first += LOADS * threads;
-        }
-        found
-    }
+/// The entries of a table that a check has yet to read. Loads take a microsecond beside a kernel's
+/// own, so those of all tables are issued before any is used.
+struct Entries {
+    integers: Integers,
+    /// This thread's next one, and the end of all.
+    indices: Range<u32>,
+    threads: u32,
 }
 
-impl Lengths {
-    /// Whether sequence `batch` is not what it was clamped to, which is `length` tokens from `start`.
-    /// The entries of `others` must not put another sequence on the same tokens.
+impl Entries {
     #[inline(always)]
-    fn is_wrong(
-        &self,
-        [batch, start, length]: [u32; 3],
-        others: Range<u32>,
-        threads: (u32, u32),
-        reader: impl Reader,
-    ) -> bool {
-        if !self.integers.table.is_foreign() {
-            return false;
-        }
-        let (last, end) = (batch + self.is_cumulative, start + length);
-        let entries = if self.is_cumulative != 0 { others } else { batch..batch + 1 };
-        self.integers.any(entries, threads, reader, |index, value| match () {
-            _ if index == last => value != end,
-            _ if index == batch => value != start,
-            _ if index < batch => value as i32 > start as i32,
-            _ => (value as i32) < end as i32,
+    fn new(integers: Integers, all: Range<u32>, (thread, threads): (u32, u32)) -> Self {
+        Self { integers, indices: all.start + thread..all.end, threads }
+    }
+
+    /// The next `N`, each with its index if it exists.
+    #[inline(always)]
+    fn load<const N: usize>(&mut self, reader: impl Reader) -> [(Option<u32>, [u32; 2]); N] {
+        core::array::from_fn(|_| {
+            let (index, exists) = (self.indices.start, self.indices.start < self.indices.end);
+            self.indices.start += self.threads;
+            (exists.then_some(index), reader.read_halves(self.integers, index, exists))
         })
     }
 }
 
-impl Params {
-    /// Whether the queries of sequence `batch` lie outside their tensors, or on another sequence's.
-    /// It is so if it holds for any of `threads`.
+impl Lengths {
+    /// The entries that give sequence `batch`, or all `count` if they must be in order.
     #[inline(always)]
-    pub fn has_wrong_queries(
-        &self,
-        sequence @ [batch, ..]: [u32; 3],
-        threads: (u32, u32),
-        reader: impl Reader,
-    ) -> bool {
-        let others = if self.out.is_packed != 0 { 0..self.batch + 1 } else { batch..batch + 2 };
-        self.queries.is_wrong(sequence, others, threads, reader)
+    fn entries(&self, batch: u32, count: Option<u32>, threads: (u32, u32)) -> Entries {
+        let all = match count {
+            _ if !self.integers.table.is_foreign() => 0..0,
+            Some(count) => 0..count,
+            None => batch..batch + self.is_cumulative + 1,
+        };
+        Entries::new(self.integers, all, threads)
     }
 
-    /// Whether the sequence of `work` has a wrong length, or a page that does not exist among the
-    /// used ones of `keys`. It is so if it holds for any of `threads`.
+    /// Whether an entry shows that sequence `batch` is not what it was clamped to, which is `length`
+    /// tokens from `start`, or that another sequence has the same tokens.
     #[inline(always)]
-    pub fn has_wrong_tables(
+    fn is_wrong(&self, [batch, start, length]: [u32; 3], entry: (Option<u32>, [u32; 2])) -> bool {
+        let (Some(index), [low, high]) = entry else { return false };
+        let (last, end) = (batch + self.is_cumulative, start + length);
+        let is_own = (index == last) | (index == batch);
+        let is_changed = (high != 0) | (low != if index == last { end } else { start });
+        let is_inside =
+            if index < batch { low as i32 > start as i32 } else { (low as i32) < end as i32 };
+        if is_own { is_changed } else { is_inside }
+    }
+}
+
+impl Pages {
+    #[inline(always)]
+    pub fn has(&self, [low, high]: [u32; 2]) -> bool {
+        (low < self.count) & (high == 0)
+    }
+}
+
+impl Params {
+    #[inline(always)]
+    pub fn has_tables_to_check(&self) -> bool {
+        let [queries, keys, pages] =
+            [self.queries.integers, self.keys.integers, self.pages.integers];
+        queries.table.is_foreign() | keys.table.is_foreign() | pages.table.is_foreign()
+    }
+
+    /// Whether the sequence of `work` has a wrong start or length, or a page that does not exist among
+    /// the used ones of `keys`. It is so if it holds for any of `threads`, each of which loads `PAGES`
+    /// pages at a time.
+    #[inline(always)]
+    pub fn has_wrong_tables<const PAGES: usize>(
         &self,
         work: &WorkTile,
         keys: Range<u32>,
         threads: (u32, u32),
         reader: impl Reader,
     ) -> bool {
-        let has_table = |lengths: &Lengths| lengths.integers.table.is_foreign();
-        if !(has_table(&self.queries)
-            | has_table(&self.keys)
-            | self.pages.integers.table.is_foreign())
-        {
+        if !self.has_tables_to_check() {
             return false;
         }
-        let (&WorkTile { batch, .. }, pages, used) = (work, &self.pages, self.used_keys(work));
+        let (&WorkTile { batch, .. }, used) = (work, self.used_keys(work));
         let keys = keys.start.max(used.start)..keys.end.min(used.end);
-        let entry = |key: u32| batch * pages.per_sequence + pages.tokens.div_rem(key).0;
-        let entries = match self.is_paged() && keys.start < keys.end {
-            true => entry(keys.start)..entry(keys.end - 1) + 1,
+        let page = |key: u32| batch * self.pages.per_sequence + self.pages.tokens.div_rem(key).0;
+        let pages = match self.is_paged() && keys.start < keys.end {
+            true => page(keys.start)..page(keys.end - 1) + 1,
             false => 0..0,
         };
-        pages.integers.any(entries, threads, reader, |_, page| page >= pages.count)
-            | self.keys.is_wrong(
-                [batch, work.key_start, work.keys],
-                batch..batch + 2,
-                threads,
-                reader,
-            )
-            | self.has_wrong_queries([batch, work.query_start, work.queries], threads, reader)
+        let mut pages = Entries::new(self.pages.integers, pages, threads);
+        let mut keys = self.keys.entries(batch, None, threads);
+        let all_starts = (self.out.is_packed != 0).then_some(self.batch + 1);
+        let mut queries = self.queries.entries(batch, all_starts, threads);
+        let mut is_wrong = false;
+        while !(pages.indices.is_empty() & keys.indices.is_empty() & queries.indices.is_empty()) {
+            #[cfg(target_arch = "nvptx64")]
+            crate::cuda::arithmetic::no_unroll();
+            let (found, [key], [query]) =
+                (pages.load::<PAGES>(reader), keys.load(reader), queries.load(reader));
+            is_wrong |= self.keys.is_wrong([batch, work.key_start, work.keys], key)
+                | self.queries.is_wrong([batch, work.query_start, work.queries], query)
+                | (0..PAGES).fold(false, |any, at| {
+                    any | (found[at].0.is_some() & !self.pages.has(found[at].1))
+                });
+        }
+        is_wrong
     }
 }
 
@@ -113,7 +120,7 @@ mod tests {
     use bytemuck::Zeroable;
 
     use super::*;
-    use crate::attention::{Pages, UNBOUNDED};
+    use crate::attention::UNBOUNDED;
     use crate::common::divisor::Divisor;
     use crate::common::table::Table;
 
@@ -122,7 +129,8 @@ mod tests {
     fn are_wrong<const N: usize>(params: &Params, table: &[i32]) -> [bool; N] {
         core::array::from_fn(|batch| {
             let work = params.work_tile_at(batch as u32, 0, 0, table);
-            (0..2).any(|thread| params.has_wrong_tables(&work, 0..u32::MAX, (thread, 2), table))
+            (0..2)
+                .any(|thread| params.has_wrong_tables::<2>(&work, 0..u32::MAX, (thread, 2), table))
         })
     }
 

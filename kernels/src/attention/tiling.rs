@@ -19,8 +19,9 @@ pub struct HopperMemory {
     pub staging: u32,
     pub masks: u32,
     /// Those of the pipelines of K, V, Q and messages, and one for a tile of V that needs cleaning.
-    pub barriers: [u32; 5],
+    pub barriers: [u32; 6],
     pub messages: u32,
+    pub verdicts: u32,
     pub end: u32,
 }
 
@@ -70,8 +71,8 @@ impl Tiling {
         let staging = values + stages * self.value_bytes();
         let masks = staging + self.rows / WARP_ROWS * STAGING_BYTES;
         let first = masks + stages * self.mask_bytes();
-        let barriers = [first, first + 64, first + 128, first + 144, first + 176];
-        let messages = first + 192;
+        let barriers = [first, first + 64, first + 128, first + 144, first + 176, first + 192];
+        let messages = first + 224;
         HopperMemory {
             stages,
             keys,
@@ -80,7 +81,8 @@ impl Tiling {
             masks,
             barriers,
             messages,
-            end: messages + 16,
+            verdicts: messages + 16,
+            end: messages + 32,
         }
     }
 }

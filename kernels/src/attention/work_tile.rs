@@ -13,9 +13,9 @@ const L2_GROUP_BYTES: u32 = 16 << 20;
 /// Reads a plan's tables.
 pub trait Reader: Copy {
     fn read(self, integers: Integers, index: u32) -> u32;
-    /// The same, but an entry that does not fit in 32 bits reads as `u32::MAX`.
-    fn read_saturating(self, integers: Integers, index: u32) -> u32 {
-        self.read(integers, index)
+    /// Both halves of an entry, or zeros if it is not `active`.
+    fn read_halves(self, integers: Integers, index: u32, active: bool) -> [u32; 2] {
+        [if active { self.read(integers, index) } else { 0 }, 0]
     }
     /// An entry of the [`WorkList`](super::WorkList).
     fn listed(self, address: u64) -> [u32; 4];
@@ -61,11 +61,14 @@ impl Reader for GpuReader {
     }
 
     #[inline(always)]
-    fn read_saturating(self, integers: Integers, index: u32) -> u32 {
-        let high_half = integers.table.address(self.own_tables) + u64::from(index) * 8 + 4;
+    fn read_halves(self, integers: Integers, index: u32, active: bool) -> [u32; 2] {
+        use crate::cuda::memory::load;
+        let (Integers { table, entry_bytes }, index) = (integers, u64::from(index));
+        let address = table.address(self.own_tables) + index * u64::from(entry_bytes as u32);
         // SAFETY: as for `read`, and only a wide entry has a high half.
-        let high = unsafe { crate::cuda::memory::load::<32>(high_half, integers.entry_bytes == 8) };
-        self.read(integers, index) | if high == 0 { 0 } else { u32::MAX }
+        unsafe {
+            [load::<32>(address, active), load::<32>(address + 4, active & (entry_bytes == 8))]
+        }
     }
 
     #[inline(always)]

@@ -63,6 +63,14 @@ impl Pipeline {
         self.parity ^= wraps as u32;
     }
 
+    /// A pipeline of as many stages, on other `barriers`, that is one stage behind this one.
+    #[inline(always)]
+    pub fn behind(self, barriers: u32) -> Self {
+        let wraps = self.stage == 0;
+        let stage = if wraps { self.stages } else { self.stage } - 1;
+        Self { barriers, stage, parity: self.parity ^ wraps as u32, ..self }
+    }
+
     /// Advances by at most a whole round.
     #[inline(always)]
     pub fn skip(&mut self, stages: u32) {

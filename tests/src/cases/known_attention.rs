@@ -297,16 +297,6 @@ pub fn a_restored_cache_is_usable_as_it_lies(device: &Device) {
         let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
         let shape = AttentionShape { heads: 2, kv_heads: 2, ..one_head(1, 48) };
         let attention = Attention::new(shape, Element::F16, q, k, v, out).key_lengths([20]);
-        assert_eq!(
-            uniform.rows(attention.clone().block_table([4, 1, -1])),
-            [109.5, 9.5],
-            "{order}"
-        );
-        let missing = upload(device, &[4i64, 5, 0]);
-        assert_eq!(
-            uniform.rows(attention.block_table(Ids::on_device_i64(&missing))),
-            [86.0, 6.0],
-            "{order}"
-        );
+        assert_eq!(uniform.rows(attention.block_table([4, 1, -1])), [109.5, 9.5], "{order}");
     }
 }

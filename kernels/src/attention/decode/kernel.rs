@@ -96,6 +96,9 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         is_fp8: FP8,
     };
     pub const KEYS: u32 = Self::TILING.keys();
+    /// That costs nothing but two registers, which the widest heads do not have. They check
+    /// everything before they load.
+    pub const LOADS_CHECK_PAGES: bool = PARTS < WARPS;
 
     /// Opaque, so that what follows from it is not kept in registers through the loops.
     #[inline(always)]
@@ -118,22 +121,20 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
             let first = row_group * WARP_ROWS + warp::opaque_lane() / 4;
             [0, 8].map(|row| piece.row(params, first + row))
         };
+        let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
         // SAFETY: the module's contract; a barrier parts each stage's copy from its readers.
         unsafe {
-            // 1. Prologue: fill all stages but one, and meanwhile check the tables and load Q.
+            // 1. Prologue: fill all stages but one, load Q, and check the tables.
+            if !Self::LOADS_CHECK_PAGES {
+                softmax = softmax.nan_if(warp::any_in_block(self.has_wrong_tables(piece)));
+            }
             let mut loader = self.start_loading(piece);
-            let (keys, threads) = (
-                piece.keys_to_check(params, Self::KEYS),
-                (thread::thread_idx_x(), WARPS * WARP_LANES),
-            );
-            let is_wrong = params.has_wrong_tables(&piece.work, keys, threads, self.reader);
             let (queries, factors) = self.load_queries(piece, own_rows());
+            loader.has_wrong_page |= Self::LOADS_CHECK_PAGES && self.has_wrong_tables(piece);
             let scale = if params.softcap == 0.0 { params.scale * LN_2 } else { params.softcap };
             let scales = factors.map(|own| own * scale * params.cache_scale(0, piece.work.head));
             let visible = own_rows().map(|row| params.visible(&piece.work, row.query));
 
-            let (mut out, mut softmax) =
-                ([0.0; O], OnlineSoftmax::NEW.nan_if(warp::any_in_block(is_wrong)));
             let (mut tile, mut stage) = (piece.tiles.start, 0);
             while tile < piece.tiles.end {
                 // 2. Wait for this tile, and refill the stage of the one before.
@@ -172,8 +173,20 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
                 (tile, stage) = (tile + 1, if stage + 1 == stages { 0 } else { stage + 1 });
             }
             // 6. Epilogue.
-            self.epilogue(piece, &out, softmax.totals(1.0));
+            let is_wrong = warp::any_in_block(loader.has_wrong_page) & Self::LOADS_CHECK_PAGES;
+            self.epilogue(piece, &out, softmax.nan_if(is_wrong).totals(1.0));
         }
+    }
+
+    /// In any thread of the block, but for the pages that the loads check.
+    #[inline(always)]
+    fn has_wrong_tables(&self, piece: &Piece) -> bool {
+        let keys = match Self::LOADS_CHECK_PAGES && piece.sees_all(self.params) {
+            true => 0..0,
+            false => piece.keys_to_check(self.params, Self::KEYS),
+        };
+        let threads = (self.warp() * WARP_LANES + warp::opaque_lane(), WARPS * WARP_LANES);
+        self.params.has_wrong_tables::<1>(&piece.work, keys, threads, self.reader)
     }
 
     /// Applies the bias and the dense mask, which are read only where `bits` show a key.

@@ -21,7 +21,9 @@ pub struct Loader {
     tile: u32,
     stage: u32,
     /// The page of this lane's row, which is read a tile ahead to hide its latency.
-    page: u32,
+    page: [u32; 2],
+    /// Whether this lane has met a page that does not exist.
+    pub has_wrong_page: bool,
 }
 
 impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
@@ -36,13 +38,17 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     }
 
     #[inline(always)]
-    fn page(&self, piece: &Piece, tile: u32) -> u32 {
+    fn page(&self, piece: &Piece, tile: u32) -> [u32; 2] {
         let (pages, work) = (&self.params.pages, &piece.work);
         if !self.params.is_paged() || tile >= piece.tiles.end {
-            return 0;
+            return [0; 2];
         }
         let index = pages.tokens.div_rem(self.own_key(tile).min(work.keys - 1)).0;
-        self.reader.read(pages.integers, work.batch * pages.per_sequence + index)
+        let entry = work.batch * pages.per_sequence + index;
+        match Self::LOADS_CHECK_PAGES {
+            true => self.reader.read_halves(pages.integers, entry, true),
+            false => [self.reader.read(pages.integers, entry), 0],
+        }
     }
 
     /// Reads what the piece's first loads depend on. It may come from stale tables.
@@ -58,7 +64,8 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     #[inline(always)]
     pub(super) unsafe fn start_loading(&self, piece: &Piece) -> Loader {
         let tile = piece.tiles.start;
-        let mut loader = Loader { tile, stage: 0, page: self.page(piece, tile) };
+        let mut loader =
+            Loader { tile, stage: 0, page: self.page(piece, tile), has_wrong_page: false };
         while loader.stage + 1 < self.params.split.stages {
             // SAFETY: the kernel's contract, and the last epilogue has finished with the stages.
             unsafe { self.load_next(piece, &mut loader) };
@@ -69,16 +76,18 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     /// Past the piece's end the group of copies is empty, so that the count of groups stays right.
     #[inline(always)]
     pub(super) unsafe fn load_next(&self, piece: &Piece, loader: &mut Loader) {
-        let (params, work, Loader { tile, stage, page }) = (self.params, &piece.work, *loader);
+        let (params, work, Loader { tile, stage, page, .. }) = (self.params, &piece.work, *loader);
         let next = if stage + 1 == params.split.stages { 0 } else { stage + 1 };
-        *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1) };
+        *loader =
+            Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1), ..*loader };
         if tile < piece.tiles.end {
             let key = self.own_key(tile);
-            let exists = params.used_keys(work).contains(&key)
-                & (!params.is_paged() | (page < params.pages.count));
+            let is_used = params.used_keys(work).contains(&key);
+            let exists = is_used & (!params.is_paged() | params.pages.has(page));
+            loader.has_wrong_page |= Self::LOADS_CHECK_PAGES & is_used & !exists;
             let address = |view: &View| {
                 let place = match params.is_paged() {
-                    true => (page, params.pages.tokens.div_rem(key).1),
+                    true => (page[0], params.pages.tokens.div_rem(key).1),
                     false => view.coordinates(work.batch, work.key_start, key),
                 };
                 if exists { view.at(work.head, place) } else { 0 }

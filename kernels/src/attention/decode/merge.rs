@@ -5,11 +5,13 @@
 use core::array;
 use core::ops::Range;
 
+use bytemuck::Zeroable;
+
 use super::Piece;
 use super::partial::{Destination, Partial};
 use crate::WARP_LANES;
 use crate::attention::softmax::Totals;
-use crate::attention::{GpuReader, Params};
+use crate::attention::{GpuReader, Params, WorkTile};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::float::fma;
 use crate::cuda::{memory, pdl, warp};
@@ -135,18 +137,19 @@ unsafe fn fill_padding(params: &Params, reader: GpuReader, place: (u32, u32)) {
     let is_packed = params.out.is_packed != 0;
     if is_packed {
         let (last, capacity) = (params.batch - 1, params.queries.capacity);
-        let [first, end] = [0, last].map(|batch| params.queries.of(batch, reader));
-        let beside = |batch: u32, (start, length): (u32, u32), tokens: Range<u32>| {
+        let [first, end] = [0, last].map(|batch| params.work_tile_at(batch, 0, 0, reader));
+        let beside = |work: &WorkTile, tokens: Range<u32>| {
             for_each(tokens.end, (tokens.start + place.0, place.1), |token| {
-                let is_wrong =
-                    params.has_wrong_queries([batch, start, length], (lane, WARP_LANES), reader);
+                // Only the starts of the queries say which rows are padding.
+                let starts = Params { keys: Zeroable::zeroed(), ..*params };
+                let is_wrong = starts.has_wrong_tables::<0>(work, 0..0, (lane, WARP_LANES), reader);
                 // SAFETY: the lanes of a warp share their token.
                 let is_wrong = unsafe { warp::any(is_wrong) };
                 for_each(heads, (0, 1), |head| fill(head, (0, token), is_wrong))
             })
         };
-        beside(0, first, 0..first.0);
-        beside(last, end, end.0 + end.1..capacity);
+        beside(&first, 0..first.query_start);
+        beside(&end, end.query_start + end.queries..capacity);
         // Only a limit below the tensor's own can cut a sequence short of the next.
         for_each(if params.queries.limit < capacity { last } else { 0 }, place, |batch| {
             let [(start, length), (next, _)] =

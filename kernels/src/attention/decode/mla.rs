@@ -322,7 +322,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
         // These warps have time to check the tables, while they wait for the first weights.
         let (keys, lanes) =
             (piece.keys_to_check(self.params, KEYS), (warp::opaque_lane(), WARP_LANES));
-        let is_wrong = self.params.has_wrong_tables(&piece.work, keys, lanes, self.reader);
+        let is_wrong = self.params.has_wrong_tables::<8>(&piece.work, keys, lanes, self.reader);
         // SAFETY: the whole warp is here.
         let (mut out, mut totals) =
             ([[0.0; O]; 2], [Totals::new(unsafe { warp::any(is_wrong) }); 2]);

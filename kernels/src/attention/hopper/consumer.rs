@@ -4,7 +4,6 @@
 //! cores, so that one's softmax runs under another's GEMMs.
 
 use super::Block;
-use crate::WARP_LANES;
 use crate::attention::softmax::{
     OnlineSoftmax, apply_mask, apply_softcap, is_bounded, operand, rescale, window_bits,
 };
@@ -34,20 +33,14 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             }
             while let Some((number, tiles)) = self.receive() {
                 let work = self.params.work_tile(number, ROWS, self.reader);
-                if self.params.is_paged() {
-                    pdl::follow_earlier_kernels();
-                }
-                let lanes = (warp::opaque_lane(), WARP_LANES);
-                let is_wrong = self.params.has_wrong_tables(&work, 0..u32::MAX, lanes, self.reader);
-                let (mut out, mut softmax) =
-                    ([0.0; O], OnlineSoftmax::NEW.nan_if(warp::any(is_wrong)));
+                let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
                 if tiles != 0 {
                     self.attend(&work, warp, tiles, &mut out, &mut softmax);
                 }
                 // 7. Epilogue.
                 pdl::follow_earlier_kernels();
                 let staging = shared::base() + Self::MEMORY.staging + warp * STAGING_BYTES;
-                softmax.epilogue::<BF16, O>(
+                softmax.nan_if(self.has_wrong_tables()).epilogue::<BF16, O>(
                     &out,
                     self.params,
                     &work,
@@ -59,6 +52,21 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             if warp / 4 == 0 {
                 Self::ping_pong_wait(warp);
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn has_wrong_tables(&self) -> bool {
+        if !self.params.has_tables_to_check() {
+            return false;
+        }
+        let (pipeline, verdict) = self.verdict();
+        // SAFETY: the module's contract.
+        unsafe {
+            pipeline.wait_until_full();
+            let is_wrong = warp::any(shared::load_u32(verdict) != 0);
+            pipeline.release();
+            is_wrong
         }
     }
 

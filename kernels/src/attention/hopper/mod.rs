@@ -1,7 +1,7 @@
 //! Attention with `wgmma` and TMA: a persistent, warp-specialised kernel.
 //!
-//! The last warpgroup is the producer. One of its warps claims work tiles and loads K, one loads V
-//! and one Q. Each other warpgroup is a consumer, and computes 64 rows.
+//! The last warpgroup is the producer. One of its warps claims work tiles and loads K, one loads V,
+//! one loads Q, and one checks the tables. Each other warpgroup is a consumer, and computes 64 rows.
 //!
 //! The contract of every unsafe function: the launch is that of a checked plan for this tiling, and
 //! the whole warp calls it, or for a consumer the whole warpgroup.
@@ -117,7 +117,9 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 self.keys.init(Self::CONSUMER_WARPS * self.key_readers());
                 self.values.init(Self::CONSUMER_WARPS);
                 self.queries.init(Self::CONSUMER_WARPS);
-                self.messages.init(Self::CONSUMER_WARPS + 2);
+                self.messages
+                    .init(Self::CONSUMER_WARPS + 2 + u32::from(self.params.has_tables_to_check()));
+                self.verdict().0.init(Self::CONSUMER_WARPS);
                 self.cleaning.init(1);
                 tma::fence();
             }
@@ -152,7 +154,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                     0 => self.claim_work_and_load_keys(),
                     1 => self.load_values(),
                     2 => self.load_queries(),
-                    _ => {}
+                    _ => self.check_tables(),
                 }
             }
         }
@@ -167,6 +169,14 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     #[inline(always)]
     fn message(&self) -> u32 {
         shared::base() + Self::MEMORY.messages + self.messages.stage * MESSAGE_BYTES
+    }
+
+    /// For the work tile that was received last: the pipeline and the address of a u32 that says
+    /// whether its tables are wrong. It keeps step with the messages, and so takes no register.
+    #[inline(always)]
+    fn verdict(&self) -> (Pipeline, u32) {
+        let pipeline = self.messages.behind(shared::base() + Self::MEMORY.barriers[5]);
+        (pipeline, shared::base() + Self::MEMORY.verdicts + 4 * pipeline.stage)
     }
 
     /// The next work tile's number and its count of key tiles, unless all work tiles have been claimed.

@@ -1,4 +1,4 @@
-//! The producer: a warp each for the TMA loads of K, V and Q.
+//! The producer: a warp each for the TMA loads of K, V and Q, and one to check the tables.
 
 use core::ops::Range;
 
@@ -259,6 +259,35 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 }
                 warp::sync();
                 self.queries.advance();
+            }
+        }
+    }
+
+    /// The consumers need the verdict only in their epilogue, so its loads delay nothing.
+    #[inline(always)]
+    pub(super) unsafe fn check_tables(mut self) {
+        let (params, mut checked, mut is_wrong) = (self.params, u32::MAX, false);
+        if !params.has_tables_to_check() {
+            return;
+        }
+        pdl::follow_earlier_kernels();
+        // SAFETY: the module's contract.
+        unsafe {
+            while let Some((number, _)) = self.receive() {
+                let work = params.work_tile(number, ROWS, self.reader);
+                if work.batch != checked {
+                    let lanes = (warp::opaque_lane(), WARP_LANES);
+                    let found =
+                        params.has_wrong_tables::<2>(&work, 0..u32::MAX, lanes, self.reader);
+                    (checked, is_wrong) = (work.batch, warp::any(found));
+                }
+                let (pipeline, verdict) = self.verdict();
+                pipeline.wait_until_empty();
+                if warp::lane() == 0 {
+                    shared::store_u32(verdict, is_wrong.into());
+                    pipeline.fill(0);
+                }
+                warp::sync();
             }
         }
     }
