@@ -242,3 +242,32 @@ def test_reads_what_the_attention_before_it_wrote(torch, name, has_lengths):
         found = kvferry.attention(**operands)
     graph.replay()
     assert found.equal(expected)
+
+
+@both_paths
+@pytest.mark.parametrize("dim", [128, 576])
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_sequence_with_wrong_tables_on_the_gpu_is_nan(torch, dim, queries, portable):
+    k, q = normal(torch, 4, 1, 16, dim), normal(torch, 3 * queries, 16, dim)
+    right = {
+        "cu_seqlens_q": torch.arange(4, device="cuda") * queries,
+        "key_lengths": torch.full((3,), 1000, device="cuda"),
+        "block_table": torch.randint(4, (3, 64), device="cuda"),
+    }
+
+    def attend(tables):
+        return kvferry.attention(q, k, k[..., :512], causal=True, portable=portable, **tables)
+
+    expected = attend(right)
+    for name, index, value in [
+        ("block_table", (2, 0), 4),
+        ("block_table", (2, 62), -1),
+        ("key_lengths", 2, 1025),
+        ("key_lengths", 2, -1),
+        ("cu_seqlens_q", 3, 3 * queries + 1),
+    ]:
+        wrong = {**right, name: right[name].clone()}
+        wrong[name][index] = value
+        good, bad = attend(wrong).split(2 * queries)
+        assert torch.allclose(good, expected[: 2 * queries], atol=0.01), (name, value)
+        assert bad.isnan().all(), (name, value)

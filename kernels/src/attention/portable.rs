@@ -19,8 +19,6 @@ use crate::cuda::{memory, mma, shared, warp};
 
 /// A warp has one or two M tiles of 16 rows. Two halve the loads of K and V for each product.
 const MAX_M_TILES: usize = 2;
-/// In place of a work tile's first key, since no register is free for a flag.
-const WRONG_TABLES: u32 = u32::MAX;
 
 /// `S` and `O` are the registers of scores and of output in an M tile.
 struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
@@ -47,19 +45,7 @@ pub unsafe fn run<
         let reader = GpuReader::new(own_tables);
         let block = Block::<BF16, ROWS, S, O, DIM> { params, reader };
         if thread::block_idx_x() < params.work_tiles(reader) {
-            let work = params.work_tile(thread::block_idx_x(), ROWS, reader);
-            let threads = (thread::thread_idx_x(), thread::block_dim_x());
-            let is_wrong = warp::any_in_block(params.has_wrong_tables::<16>(
-                &work,
-                0..u32::MAX,
-                threads,
-                reader,
-            ));
-            block.run(&if is_wrong {
-                WorkTile { keys: 0, key_start: WRONG_TABLES, ..work }
-            } else {
-                work
-            });
+            block.run(&params.work_tile(thread::block_idx_x(), ROWS, reader));
         }
     }
 }
@@ -74,6 +60,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     const K: u32 = Self::TILING.query_bytes();
     const V: u32 = Self::K + Self::TILING.key_bytes();
     const WORK: u32 = Self::V + Self::TILING.key_bytes();
+    /// Holds whether the sequence's tables are wrong.
+    const VERDICT: u32 = Self::WORK + 2 * CHUNK_BYTES;
 
     #[inline(always)]
     unsafe fn run(&self, work: &WorkTile) {
@@ -81,7 +69,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         let (mut out, mut softmax) = ([[0.0; O]; MAX_M_TILES], [OnlineSoftmax::NEW; MAX_M_TILES]);
         // SAFETY: the module's contract; a barrier parts each tile's copy from its readers.
         unsafe {
-            // 1. Prologue: start to load Q and the first tile of K, with `cp.async`.
+            // 1. Prologue: check the tables, and start to load Q and the first tile of K.
+            self.check_tables(work);
             self.spill_work_tile(work, tiles.end);
             let mut tile = self.next_visible(tiles.start, tiles.end);
             if tile < tiles.end {
@@ -134,7 +123,8 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 // Nobody else reads these rows of Q.
                 let (row, staging) =
                     (self.m_tile_row(m_tile), shared::base() + self.m_tile_row(0) * ROW_BYTES);
-                softmax[m_tile].nan_if(work.key_start == WRONG_TABLES).epilogue::<BF16, O>(
+                let is_wrong = shared::load_u32(shared::base() + Self::VERDICT) != 0;
+                softmax[m_tile].nan_if(is_wrong).epilogue::<BF16, O>(
                     &out[m_tile],
                     params,
                     work,
@@ -142,6 +132,18 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                     staging,
                 );
             });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn check_tables(&self, work: &WorkTile) {
+        let threads = (thread::thread_idx_x(), Self::TILING.portable_threads());
+        let is_wrong = self.params.has_wrong_tables::<8>(work, 0..u32::MAX, threads, self.reader);
+        // SAFETY: the module's contract, and the work tile's barrier comes before any read.
+        unsafe {
+            if let (is_wrong, 0) = (warp::any_in_block(is_wrong), threads.0) {
+                shared::store_u32(shared::base() + Self::VERDICT, is_wrong.into());
+            }
         }
     }
 

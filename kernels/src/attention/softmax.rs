@@ -118,10 +118,9 @@ pub struct Totals {
 impl Totals {
     pub const NONE: Self = Self { base: f32::NEG_INFINITY, sum: 0.0 };
 
-    /// Of no weights yet. If the sequence's tables are wrong, its rows end as NaN.
     #[inline(always)]
-    pub fn new(has_wrong_tables: bool) -> Self {
-        Self { sum: if has_wrong_tables { f32::NAN } else { 0.0 }, ..Self::NONE }
+    pub fn nan_if(self, has_wrong_tables: bool) -> Self {
+        Self { sum: if has_wrong_tables { f32::NAN } else { self.sum }, ..self }
     }
 
     /// What its weights are multiplied by under a `base` that is no lower.

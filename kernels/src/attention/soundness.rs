@@ -5,29 +5,26 @@
 
 use core::ops::Range;
 
-use super::{Integers, Lengths, Pages, Params, Reader, WorkTile};
+use super::{Integers, Lengths, Params, Reader, WorkTile};
 
 /// The entries of a table that a check has yet to read. Loads take a microsecond beside a kernel's
 /// own, so those of all tables are issued before any is used.
 struct Entries {
     integers: Integers,
-    /// This thread's next one, and the end of all.
+    /// The same in every thread, since a loop that could diverge slows all that follows it.
     indices: Range<u32>,
-    threads: u32,
+    /// This thread's number, and how many there are.
+    threads: (u32, u32),
 }
 
 impl Entries {
-    #[inline(always)]
-    fn new(integers: Integers, all: Range<u32>, (thread, threads): (u32, u32)) -> Self {
-        Self { integers, indices: all.start + thread..all.end, threads }
-    }
-
     /// The next `N`, each with its index if it exists.
     #[inline(always)]
     fn load<const N: usize>(&mut self, reader: impl Reader) -> [(Option<u32>, [u32; 2]); N] {
         core::array::from_fn(|_| {
-            let (index, exists) = (self.indices.start, self.indices.start < self.indices.end);
-            self.indices.start += self.threads;
+            let index = self.indices.start + self.threads.0;
+            let exists = index < self.indices.end;
+            self.indices.start += self.threads.1;
             (exists.then_some(index), reader.read_halves(self.integers, index, exists))
         })
     }
@@ -42,7 +39,7 @@ impl Lengths {
             Some(count) => 0..count,
             None => batch..batch + self.is_cumulative + 1,
         };
-        Entries::new(self.integers, all, threads)
+        Entries { integers: self.integers, indices: all, threads }
     }
 
     /// Whether an entry shows that sequence `batch` is not what it was clamped to, which is `length`
@@ -56,13 +53,6 @@ impl Lengths {
         let is_inside =
             if index < batch { low as i32 > start as i32 } else { (low as i32) < end as i32 };
         if is_own { is_changed } else { is_inside }
-    }
-}
-
-impl Pages {
-    #[inline(always)]
-    pub fn has(&self, [low, high]: [u32; 2]) -> bool {
-        (low < self.count) & (high == 0)
     }
 }
 
@@ -95,10 +85,13 @@ impl Params {
             true => page(keys.start)..page(keys.end - 1) + 1,
             false => 0..0,
         };
-        let mut pages = Entries::new(self.pages.integers, pages, threads);
+        let mut pages = Entries { integers: self.pages.integers, indices: pages, threads };
         let mut keys = self.keys.entries(batch, None, threads);
         let all_starts = (self.out.is_packed != 0).then_some(self.batch + 1);
         let mut queries = self.queries.entries(batch, all_starts, threads);
+        let is_missing = |(index, [low, high]): (Option<u32>, [u32; 2])| {
+            index.is_some() & ((low >= self.pages.count) | (high != 0))
+        };
         let mut is_wrong = false;
         while !(pages.indices.is_empty() & keys.indices.is_empty() & queries.indices.is_empty()) {
             #[cfg(target_arch = "nvptx64")]
@@ -107,9 +100,7 @@ impl Params {
                 (pages.load::<PAGES>(reader), keys.load(reader), queries.load(reader));
             is_wrong |= self.keys.is_wrong([batch, work.key_start, work.keys], key)
                 | self.queries.is_wrong([batch, work.query_start, work.queries], query)
-                | (0..PAGES).fold(false, |any, at| {
-                    any | (found[at].0.is_some() & !self.pages.has(found[at].1))
-                });
+                | (0..PAGES).fold(false, |any, at| any | is_missing(found[at]));
         }
         is_wrong
     }
@@ -120,7 +111,7 @@ mod tests {
     use bytemuck::Zeroable;
 
     use super::*;
-    use crate::attention::UNBOUNDED;
+    use crate::attention::{Pages, UNBOUNDED};
     use crate::common::divisor::Divisor;
     use crate::common::table::Table;
 

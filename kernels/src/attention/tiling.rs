@@ -46,9 +46,9 @@ impl Tiling {
         WARPGROUP_THREADS
     }
 
-    /// Q, K, V and the work tile.
+    /// Q, K, V, the work tile and the verdict on its tables.
     pub const fn portable_shared_bytes(self) -> u32 {
-        self.query_bytes() + 2 * self.key_bytes() + 32
+        self.query_bytes() + 2 * self.key_bytes() + 48
     }
 
     /// The consumers, and a warpgroup of producers.

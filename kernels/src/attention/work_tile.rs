@@ -13,7 +13,7 @@ const L2_GROUP_BYTES: u32 = 16 << 20;
 /// Reads a plan's tables.
 pub trait Reader: Copy {
     fn read(self, integers: Integers, index: u32) -> u32;
-    /// Both halves of an entry, or zeros if it is not `active`.
+    /// Both halves of an entry, or zeros if it is not `active` or the reader is early.
     fn read_halves(self, integers: Integers, index: u32, active: bool) -> [u32; 2] {
         [if active { self.read(integers, index) } else { 0 }, 0]
     }
@@ -62,12 +62,15 @@ impl Reader for GpuReader {
 
     #[inline(always)]
     fn read_halves(self, integers: Integers, index: u32, active: bool) -> [u32; 2] {
-        use crate::cuda::memory::load;
+        use crate::cuda::memory::{load, load_past_l1};
         let (Integers { table, entry_bytes }, index) = (integers, u64::from(index));
         let address = table.address(self.own_tables) + index * u64::from(entry_bytes as u32);
         // SAFETY: as for `read`, and only a wide entry has a high half.
         unsafe {
-            [load::<32>(address, active), load::<32>(address + 4, active & (entry_bytes == 8))]
+            let is_late = active & !self.is_early;
+            // An early read only warms L2, so nothing waits for its value.
+            load_past_l1(address, active & self.is_early);
+            [load::<32>(address, is_late), load::<32>(address + 4, is_late & (entry_bytes == 8))]
         }
     }
 

@@ -12,6 +12,7 @@ use crate::common::table::Table;
 /// An id lies within this many cells of its hash. With three cells in four free, about one id in
 /// a billion finds no room there, and is compared with all others instead.
 const PROBES: u32 = 32;
+const GOLDEN_RATIO: u32 = 0x9E37_79B9;
 /// Stands for an id whose pair is skipped.
 const SKIPPED: u32 = u32::MAX;
 
@@ -74,7 +75,7 @@ impl Collisions {
 
     #[inline(always)]
     fn hash(&self, id: u32) -> u32 {
-        ((u64::from(id.wrapping_mul(0x9E37_79B9)) << self.cell_bits) >> 32) as u32
+        ((u64::from(id.wrapping_mul(GOLDEN_RATIO)) << self.cell_bits) >> 32) as u32
     }
 
     /// Entries with one id probe the same cells, and so all stop at the one that the first took.
@@ -84,7 +85,10 @@ impl Collisions {
         let (mut probe, mut expected) = (0, entry);
         while probe < PROBES {
             let cell = self.hash(id).wrapping_add(probe) & mask;
-            let found = tables.compare_and_swap(cells + 4 * u64::from(cell), expected, entry);
+            // Else memory that holds one value throughout would fill an id's cells with it.
+            let salt = !cell.wrapping_mul(GOLDEN_RATIO);
+            let address = cells + 4 * u64::from(cell);
+            let found = tables.compare_and_swap(address, expected ^ salt, entry ^ salt) ^ salt;
             if found == expected || found == entry {
                 return;
             }
@@ -131,6 +135,7 @@ mod tests {
         ids: [Vec<u32>; 2],
         cells: RefCell<Vec<u32>>,
         reported: Cell<bool>,
+        swaps: Cell<u32>,
     }
 
     impl Tables for Lists {
@@ -147,6 +152,7 @@ mod tests {
         }
 
         fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32 {
+            self.swaps.update(|swaps| swaps + 1);
             let cell = &mut self.cells.borrow_mut()[address as usize / 4];
             core::mem::replace(cell, if *cell == expected { new } else { *cell })
         }
@@ -177,7 +183,8 @@ mod tests {
                     pairs.iter().filter(|(_, dst)| dst == written).count() > 1
                         || reads && pairs.iter().any(|(src, _)| src == written)
                 });
-                let lists = Lists { ids, cells: cells.into(), reported: false.into() };
+                let lists =
+                    Lists { ids, cells: cells.into(), reported: false.into(), swaps: 0.into() };
                 let collisions = Collisions {
                     ids: [0, 1].map(Table::foreign),
                     id_bytes: [4; 2],
@@ -189,6 +196,12 @@ mod tests {
                 };
                 (0..7).for_each(|thread| collisions.find(&lists, ((thread + run) % 7, 7)));
                 assert_eq!(lists.reported.get(), expected, "run {run} on 2^{cell_bits} cells");
+                let has_room = cell_bits == Collisions::cell_bits_for(2 * PAIRS);
+                assert!(
+                    !has_room || lists.swaps.get() <= 3 * collisions.entries,
+                    "run {run}: {:?}",
+                    lists.swaps
+                );
                 (cells, collided) = (lists.cells.into_inner(), collided + u32::from(expected));
             }
             assert!((200..800).contains(&collided), "{collided}");

@@ -22,13 +22,13 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         shared::base() + (warp * WARP_ROWS + row) * Self::TILING.result_row_bytes()
     }
 
-    /// It follows a barrier of the block.
     #[inline(always)]
     pub(super) unsafe fn epilogue(&self, piece: &Piece, out: &[f32; O], totals: [Totals; 2]) {
         let (lane, row_bits) = (warp::opaque_lane(), Self::row_bits(piece));
         // SAFETY: the kernel's contract. No copy is in flight, and barriers part the stages' readers,
         // these stores, these loads and the next piece's copies.
         unsafe {
+            thread::sync_threads();
             let store = |half: usize| {
                 let Totals { base, sum } = totals[half];
                 let row = Self::result_row(self.warp(), lane / 4 + 8 * half as u32);

@@ -55,12 +55,12 @@ pub unsafe fn run<
     let (number, is_leader) = (thread::block_idx_x(), thread::thread_idx_x() == 0);
     // Finding the first piece takes microseconds. So with PDL, a first pass does it while the kernel
     // before still runs, and the second finds its code and data in the caches.
-    let mut passes = optimisation_barrier(if cfg!(feature = "hopper") { 2 } else { 1 });
+    // The barriers keep the compiler from giving each pass code of its own.
+    let mut is_early = cfg!(feature = "hopper") && optimisation_barrier(1) != 0;
     // SAFETY: the same contract. In the last pass, every warp finds the same pieces.
     unsafe {
         let warp = warp::uniform(warp::index_in_block());
-        while passes != 0 {
-            let is_early = cfg!(feature = "hopper") && passes == 2;
+        loop {
             if !is_early {
                 pdl::follow_earlier_kernels();
                 params.split.write_header(number, None, is_leader);
@@ -74,14 +74,18 @@ pub unsafe fn run<
                 reader.early(is_early),
             );
             while let Some(piece) = share.next(params, reader.early(is_early)) {
+                // This also brings the pages that the first loads look up into the caches.
+                let is_wrong = block.has_wrong_tables(&piece, reader.early(is_early));
                 if is_early {
-                    block.warm_up(&piece);
                     break;
                 }
                 params.split.write_header(number, Some(&piece), is_leader);
-                block.attend(&piece);
+                block.attend(&piece, is_wrong);
             }
-            passes -= 1;
+            if !is_early {
+                return;
+            }
+            is_early = optimisation_barrier(0) != 0;
         }
     }
 }
@@ -96,9 +100,6 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         is_fp8: FP8,
     };
     pub const KEYS: u32 = Self::TILING.keys();
-    /// That costs nothing but two registers, which the widest heads do not have. They check
-    /// everything before they load.
-    pub const LOADS_CHECK_PAGES: bool = PARTS < WARPS;
 
     /// Opaque, so that what follows from it is not kept in registers through the loops.
     #[inline(always)]
@@ -113,7 +114,18 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     }
 
     #[inline(always)]
-    unsafe fn attend(&self, piece: &Piece) {
+    unsafe fn has_wrong_tables(&self, piece: &Piece, reader: GpuReader) -> bool {
+        let (params, keys) = (self.params, piece.keys_to_check(self.params, Self::KEYS));
+        let threads = (self.warp() * WARP_LANES + warp::opaque_lane(), WARPS * WARP_LANES);
+        // SAFETY: the module's contract.
+        params.has_tables_to_check()
+            && unsafe {
+                warp::any_in_block(params.has_wrong_tables::<4>(&piece.work, keys, threads, reader))
+            }
+    }
+
+    #[inline(always)]
+    unsafe fn attend(&self, piece: &Piece, has_wrong_tables: bool) {
         let (params, stages) = (self.params, self.params.split.stages);
         let (group, row_groups) = (self.warp() / PARTS, 1 << Self::row_bits(piece));
         let (row_group, first_slice) = (group & (row_groups - 1), group & !(row_groups - 1));
@@ -121,16 +133,12 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
             let first = row_group * WARP_ROWS + warp::opaque_lane() / 4;
             [0, 8].map(|row| piece.row(params, first + row))
         };
-        let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
+        let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW.nan_if(has_wrong_tables));
         // SAFETY: the module's contract; a barrier parts each stage's copy from its readers.
         unsafe {
-            // 1. Prologue: fill all stages but one, load Q, and check the tables.
-            if !Self::LOADS_CHECK_PAGES {
-                softmax = softmax.nan_if(warp::any_in_block(self.has_wrong_tables(piece)));
-            }
+            // 1. Prologue: fill all stages but one, and load Q.
             let mut loader = self.start_loading(piece);
             let (queries, factors) = self.load_queries(piece, own_rows());
-            loader.has_wrong_page |= Self::LOADS_CHECK_PAGES && self.has_wrong_tables(piece);
             let scale = if params.softcap == 0.0 { params.scale * LN_2 } else { params.softcap };
             let scales = factors.map(|own| own * scale * params.cache_scale(0, piece.work.head));
             let visible = own_rows().map(|row| params.visible(&piece.work, row.query));
@@ -173,20 +181,8 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
                 (tile, stage) = (tile + 1, if stage + 1 == stages { 0 } else { stage + 1 });
             }
             // 6. Epilogue.
-            let is_wrong = warp::any_in_block(loader.has_wrong_page) & Self::LOADS_CHECK_PAGES;
-            self.epilogue(piece, &out, softmax.nan_if(is_wrong).totals(1.0));
+            self.epilogue(piece, &out, softmax.totals(1.0));
         }
-    }
-
-    /// In any thread of the block, but for the pages that the loads check.
-    #[inline(always)]
-    fn has_wrong_tables(&self, piece: &Piece) -> bool {
-        let keys = match Self::LOADS_CHECK_PAGES && piece.sees_all(self.params) {
-            true => 0..0,
-            false => piece.keys_to_check(self.params, Self::KEYS),
-        };
-        let threads = (self.warp() * WARP_LANES + warp::opaque_lane(), WARPS * WARP_LANES);
-        self.params.has_wrong_tables::<1>(&piece.work, keys, threads, self.reader)
     }
 
     /// Applies the bias and the dense mask, which are read only where `bits` show a key.

@@ -21,9 +21,7 @@ pub struct Loader {
     tile: u32,
     stage: u32,
     /// The page of this lane's row, which is read a tile ahead to hide its latency.
-    page: [u32; 2],
-    /// Whether this lane has met a page that does not exist.
-    pub has_wrong_page: bool,
+    page: u32,
 }
 
 impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
@@ -38,34 +36,19 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     }
 
     #[inline(always)]
-    fn page(&self, piece: &Piece, tile: u32) -> [u32; 2] {
+    fn page(&self, piece: &Piece, tile: u32) -> u32 {
         let (pages, work) = (&self.params.pages, &piece.work);
         if !self.params.is_paged() || tile >= piece.tiles.end {
-            return [0; 2];
+            return 0;
         }
         let index = pages.tokens.div_rem(self.own_key(tile).min(work.keys - 1)).0;
-        let entry = work.batch * pages.per_sequence + index;
-        match Self::LOADS_CHECK_PAGES {
-            true => self.reader.read_halves(pages.integers, entry, true),
-            false => [self.reader.read(pages.integers, entry), 0],
-        }
-    }
-
-    /// Reads what the piece's first loads depend on. It may come from stale tables.
-    #[inline(always)]
-    pub(super) fn warm_up(&self, piece: &Piece) {
-        let (pages, work) = (&self.params.pages, &piece.work);
-        if self.params.is_paged() && !piece.tiles.is_empty() {
-            let index = pages.tokens.div_rem(self.own_key(piece.tiles.start).min(work.keys - 1)).0;
-            self.reader.early(true).read(pages.integers, work.batch * pages.per_sequence + index);
-        }
+        self.reader.read(pages.integers, work.batch * pages.per_sequence + index)
     }
 
     #[inline(always)]
     pub(super) unsafe fn start_loading(&self, piece: &Piece) -> Loader {
         let tile = piece.tiles.start;
-        let mut loader =
-            Loader { tile, stage: 0, page: self.page(piece, tile), has_wrong_page: false };
+        let mut loader = Loader { tile, stage: 0, page: self.page(piece, tile) };
         while loader.stage + 1 < self.params.split.stages {
             // SAFETY: the kernel's contract, and the last epilogue has finished with the stages.
             unsafe { self.load_next(piece, &mut loader) };
@@ -76,18 +59,16 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     /// Past the piece's end the group of copies is empty, so that the count of groups stays right.
     #[inline(always)]
     pub(super) unsafe fn load_next(&self, piece: &Piece, loader: &mut Loader) {
-        let (params, work, Loader { tile, stage, page, .. }) = (self.params, &piece.work, *loader);
+        let (params, work, Loader { tile, stage, page }) = (self.params, &piece.work, *loader);
         let next = if stage + 1 == params.split.stages { 0 } else { stage + 1 };
-        *loader =
-            Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1), ..*loader };
+        *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1) };
         if tile < piece.tiles.end {
             let key = self.own_key(tile);
-            let is_used = params.used_keys(work).contains(&key);
-            let exists = is_used & (!params.is_paged() | params.pages.has(page));
-            loader.has_wrong_page |= Self::LOADS_CHECK_PAGES & is_used & !exists;
+            let exists = params.used_keys(work).contains(&key)
+                & (!params.is_paged() | (page < params.pages.count));
             let address = |view: &View| {
                 let place = match params.is_paged() {
-                    true => (page[0], params.pages.tokens.div_rem(key).1),
+                    true => (page, params.pages.tokens.div_rem(key).1),
                     false => view.coordinates(work.batch, work.key_start, key),
                 };
                 if exists { view.at(work.head, place) } else { 0 }

@@ -117,10 +117,14 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
             let mut share = Share::new(params, number, KEYS, self.reader);
             while let Some(piece) = share.next(params, self.reader) {
                 let Piece { work, rows, ref tiles, count } = piece;
+                // This also brings the pages that the loads look up into L1.
+                let (keys, lanes) = (piece.keys_to_check(params, KEYS), (warp::lane(), WARP_LANES));
+                let is_wrong =
+                    warp::any(params.has_wrong_tables::<4>(&work, keys, lanes, self.reader));
                 self.send([
                     [rows, count, tiles.start, tiles.end],
                     [work.batch, work.head, work.first_row, work.query_start],
-                    [work.queries, work.key_start, work.keys, 0],
+                    [work.queries, work.key_start, work.keys, is_wrong.into()],
                 ]);
                 params.split.write_header(number, Some(&piece), is_leader);
                 self.load_keys(&piece, map);
@@ -319,13 +323,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
 
     #[inline(always)]
     unsafe fn add_values(&mut self, piece: &Piece, warp: u32) {
-        // These warps have time to check the tables, while they wait for the first weights.
-        let (keys, lanes) =
-            (piece.keys_to_check(self.params, KEYS), (warp::opaque_lane(), WARP_LANES));
-        let is_wrong = self.params.has_wrong_tables::<8>(&piece.work, keys, lanes, self.reader);
-        // SAFETY: the whole warp is here.
-        let (mut out, mut totals) =
-            ([[0.0; O]; 2], [Totals::new(unsafe { warp::any(is_wrong) }); 2]);
+        let (mut out, mut totals) = ([[0.0; O]; 2], [Totals::NONE; 2]);
         let first_column = warp / 4 * 4 * O as u32;
         // SAFETY: the module's contract. A stage is released only after the wait for its product.
         unsafe {
@@ -361,17 +359,15 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 if tile + 1 == piece.tiles.end {
                     let [a, b, c, d] =
                         shared::load_chunk(self.handed_over(1)[1]).map(f32::from_bits);
-                    totals = [
-                        Totals { base: a, sum: b + totals[0].sum },
-                        Totals { base: c, sum: d + totals[1].sum },
-                    ];
+                    totals = [Totals { base: a, sum: b }, Totals { base: c, sum: d }];
                 }
                 self.keys.release_by(WARP_LANES);
                 self.advance();
             }
 
             // 6. Epilogue.
-            let piece = &self.piece();
+            let (piece, [.., is_wrong]) = (&self.piece(), shared::load_chunk(self.message(2)));
+            let totals = totals.map(|totals| totals.nan_if(is_wrong != 0));
             let (lane, slot) = (warp::opaque_lane(), piece.slot(thread::block_idx_x()));
             let column = first_column + lane % 4 * 2;
             let store = |half: usize| {

@@ -41,8 +41,9 @@ impl Partial {
 /// Where one row goes: to a slot as it is, or to the output, normalised.
 pub struct Destination {
     address: u64,
-    /// `None` for a slot.
-    factor: Option<f32>,
+    is_slot: bool,
+    /// Not an `Option`: ptxas would keep its undefined payload in a register throughout the kernel.
+    factor: f32,
     /// 0 if the row does not exist.
     columns: u32,
     is_bf16: bool,
@@ -69,7 +70,7 @@ impl Destination {
                 let address = params.split.slot_row(slot, index, dim);
                 let bits = [totals.base.to_bits(), totals.sum.to_bits(), 0, 0];
                 memory::store_vector(address + u64::from(4 * dim), bits, is_leader & row.exists);
-                return Self { address, factor: None, columns, is_bf16 };
+                return Self { address, is_slot: true, factor: 1.0, columns, is_bf16 };
             }
             let (inverse, log_sum_exp) = totals.finish(params.sink(row.head));
             memory::store::<32>(
@@ -81,8 +82,14 @@ impl Destination {
                     & (row.query < params.queries.most),
             );
             let place = params.out.coordinates(work.batch, work.query_start, row.query);
-            let factor = Some(inverse * params.cache_scale(1, work.head));
-            Self { address: params.out.at(row.head, place), factor, columns, is_bf16 }
+            let factor = inverse * params.cache_scale(1, work.head);
+            Self {
+                address: params.out.at(row.head, place),
+                is_slot: false,
+                factor,
+                columns,
+                is_bf16,
+            }
         }
     }
 
@@ -108,15 +115,15 @@ impl Destination {
         };
         // SAFETY: the constructor's contract, and the columns are checked.
         unsafe {
-            match self.factor {
-                None => offsets().for_each(|(pair, offset, exists)| {
+            match (self.is_slot, self.factor) {
+                (true, _) => offsets().for_each(|(pair, offset, exists)| {
                     memory::store_pair(
                         self.address + 4 * u64::from(column) + 4 * offset,
                         pair,
                         exists,
                     )
                 }),
-                Some(factor) => offsets().for_each(|([first, second], offset, exists)| {
+                (false, factor) => offsets().for_each(|([first, second], offset, exists)| {
                     let reg = pack_as(self.is_bf16, first * factor, second * factor);
                     memory::store::<32>(
                         self.address + 2 * u64::from(column) + 2 * offset,

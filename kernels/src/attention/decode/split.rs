@@ -92,13 +92,6 @@ impl Piece {
         Row { query, head: self.work.head * params.group.get() + member, exists: row < self.rows }
     }
 
-    /// Whether its rows see, between them, every key that the sequence uses.
-    #[inline(always)]
-    pub fn sees_all(&self, params: &Params) -> bool {
-        let [first, last] = [0, self.rows].map(|row| self.row(params, row).query);
-        (first == 0) & (last + 1 == self.work.queries)
-    }
-
     /// The keys whose pages it checks, in tiles of `tile_keys`. The pieces of a work tile check all
     /// of the sequence between them, so its first and last also take what its rows do not see.
     #[inline(always)]
