@@ -97,10 +97,10 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 registers::grow::<176>();
                 block.for_each_piece(|block, piece| block.add_values(piece, warp));
             } else if warp < 12 {
-                registers::shrink::<96>();
+                registers::shrink::<88>();
                 block.for_each_piece(|block, piece| block.weigh(piece, warp % 4));
             } else {
-                registers::shrink::<64>();
+                registers::shrink::<72>();
                 if warp == 12 {
                     block.produce(map);
                 }
@@ -120,7 +120,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 // This also brings the pages that the loads look up into L1.
                 let (keys, lanes) = (piece.keys_to_check(params, KEYS), (warp::lane(), WARP_LANES));
                 let is_wrong =
-                    warp::any(params.has_wrong_tables::<4>(&work, keys, lanes, self.reader));
+                    warp::any(params.has_wrong_tables::<2>(&work, keys, lanes, self.reader));
                 self.send([
                     [rows, count, tiles.start, tiles.end],
                     [work.batch, work.head, work.first_row, work.query_start],
