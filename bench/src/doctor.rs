@@ -102,13 +102,13 @@ fn describe(device: &Device, info: &DeviceInfo, portable: bool) -> Result<()> {
     }
     line(
         "Batch call",
-        if info.has_batch_copy {
+        if Device::has_batch_copy() {
             "cuMemcpyBatchAsync"
         } else {
             "none; the copy engines take one call for each piece"
         },
     )?;
-    if !info.has_batch_copy {
+    if !Device::has_batch_copy() {
         line(
             "To do",
             "Use driver 570 or later, and leave KVFERRY_BATCH_COPY unset, for the batch call.",

@@ -174,7 +174,7 @@ impl Arguments {
     fn backends(&self, machine: &Machine, direction: Direction) -> &[Backend] {
         match (&self.backend[..], direction, machine.device.info()) {
             ([], Direction::H2h, _) => &[Backend::Auto],
-            ([], _, Some(info)) if !info.has_batch_copy => {
+            ([], _, Some(_)) if !kvferry::Device::has_batch_copy() => {
                 &[Backend::Vectorized, Backend::MemcpyAsync]
             }
             ([], ..) => &[Backend::Vectorized, Backend::Batched, Backend::MemcpyAsync],

@@ -72,7 +72,7 @@ impl Machine {
         };
         let (major, minor) = info.driver_version;
         let build = self.device.kernel_build().unwrap_or_default();
-        let batch = if info.has_batch_copy { "with" } else { "without" };
+        let batch = if Device::has_batch_copy() { "with" } else { "without" };
         format!(
             "Device: {}, {} SMs, {build} kernels, CUDA {major}.{minor} {batch} the batch call",
             info.name, info.sms

@@ -4,6 +4,7 @@ mod attention;
 mod conv;
 mod doctor;
 mod input;
+mod jobs;
 mod kv;
 mod machine;
 mod model;

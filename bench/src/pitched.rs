@@ -3,8 +3,9 @@
 use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
-use kvferry::validate::{Harness, Measurement, Place, StridedRows};
+use kvferry::validate::{Harness, Measurement, Place};
 
+use crate::jobs::pitched::{StridedRows, pitched};
 use crate::machine::{Machine, skip_if_too_large};
 use crate::table::{Table, rate, say, share, size};
 
@@ -144,5 +145,5 @@ pub fn measure(
         (places[0], packed.saturating_mul(rows.blocks as u128)),
         (places[1], packed),
     ])?;
-    Ok(harness.pitched(rows, places)?)
+    pitched(harness, rows, places)
 }

@@ -1,11 +1,11 @@
 //! `bench` with no arguments: every operation, checked and then timed.
 
 use anyhow::{Context, Result};
-use kvferry::validate::{
-    AttentionJob, BlockFormat, ConvJob, Harness, MaskPattern, Measurement, Scenario, StridedRows,
-};
+use kvferry::validate::{AttentionJob, BlockFormat, ConvJob, Harness, MaskPattern, Measurement};
 use kvferry::{AttentionShape, ConvKernel, ConvShape, Options, Route, Shape};
 
+use crate::jobs::pitched::StridedRows;
+use crate::jobs::scenarios::Scenario;
 use crate::machine::{Machine, skip_if_too_large};
 use crate::table::{Table, microseconds, rate, say, share, size, teraflops};
 use crate::workload::{Arrangement, Direction, Workload, label};

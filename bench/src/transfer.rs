@@ -4,9 +4,11 @@ use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use kvferry::validate::{Harness, Measurement, Place, Scenario};
+use kvferry::validate::{Harness, Measurement, Place};
 use kvferry::{Options, Route};
 
+use crate::jobs;
+use crate::jobs::scenarios::Scenario;
 use crate::machine::{Machine, skip_if_too_large};
 use crate::table::{Table, microseconds, rate, say, share};
 use crate::workload::label;
@@ -92,7 +94,7 @@ pub fn measure(
     options: &Options,
 ) -> Result<Vec<Measurement>> {
     require_room(machine, tokens)?;
-    Ok(harness.scenario(scenario, tokens, options)?)
+    jobs::scenarios::scenario(harness, scenario, tokens, options)
 }
 
 fn scenarios(machine: &Machine, harness: &Harness, arguments: &Arguments) -> Result<()> {
@@ -138,7 +140,15 @@ fn scenarios(machine: &Machine, harness: &Harness, arguments: &Arguments) -> Res
 }
 
 fn neighbours(machine: &Machine, harness: &Harness, tokens: usize) -> Result<()> {
-    let rows = require_room(machine, tokens).and_then(|()| Ok(harness.neighbours(tokens)?));
+    let via = |route| Options::new().route(route);
+    let routes = [
+        ("staged", via(Route::Staged)),
+        ("kernel", via(Route::Kernel)),
+        ("kernel on 2 SMs", via(Route::Kernel).max_sms(2)),
+        ("copy engine", via(Route::CopyEngine)),
+    ];
+    let rows = require_room(machine, tokens)
+        .and_then(|()| jobs::neighbours::neighbours(harness, tokens, &routes));
     let Some(rows) = skip_if_too_large("neighbours", rows)? else { return Ok(()) };
     say("\nA memory-bound kernel's time, 1 alone, and the transfer's speed beside it.")?;
     let table = Table::new(&[("beside", -20), ("time", 6), ("of ceiling", 10)])?;
@@ -158,7 +168,7 @@ fn planning(harness: &Harness) -> Result<()> {
         ("plan and submit, us", 19),
     ])?;
     for (blocks, layers) in PLANNED {
-        let cost = harness.planning(blocks, layers)?;
+        let cost = jobs::planning::planning(harness, blocks, layers)?;
         let counts = [blocks, layers, cost.pieces, cost.table_bytes].map(|count| count.to_string());
         table.row(counts.into_iter().chain([microseconds(cost.timing)]))?;
     }

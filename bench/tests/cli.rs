@@ -156,7 +156,7 @@ fn transfer_checks_every_job() {
     assert_eq!(stdout.matches(" ok ").count(), 14, "{stdout}");
     assert!(stdout.contains("h2d plain DMA") && stdout.contains("d2h staged"), "{stdout}");
     let (_, stderr) = finish(simulated("13000", "transfer --tokens 100"), 1);
-    assert!(stderr.contains("modulo 64, is 36"), "{stderr}");
+    assert!(stderr.contains("is 100, but must be a multiple of 64"), "{stderr}");
 }
 
 /// The simulator's tensor-core kernels write nothing, which is as wrong as a result can be.

@@ -1,6 +1,7 @@
 //! What can go wrong, with the values that caused it.
 
 use std::fmt;
+use std::ops::{Index, IndexMut};
 
 use crate::Route;
 
@@ -18,6 +19,30 @@ pub enum Side {
 
 impl Side {
     pub(crate) const BOTH: [Self; 2] = [Self::Source, Self::Destination];
+
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Source { Self::Destination } else { Self::Source }
+    }
+
+    /// Puts `own` on this side of a pair, and `other` on the other.
+    pub(crate) fn pair<T>(self, own: T, other: T) -> [T; 2] {
+        if self == Self::Source { [own, other] } else { [other, own] }
+    }
+}
+
+/// An array of two holds the source, then the destination.
+impl<T> Index<Side> for [T; 2] {
+    type Output = T;
+
+    fn index(&self, side: Side) -> &T {
+        &self[side as usize]
+    }
+}
+
+impl<T> IndexMut<Side> for [T; 2] {
+    fn index_mut(&mut self, side: Side) -> &mut T {
+        &mut self[side as usize]
+    }
 }
 
 impl fmt::Display for Side {
@@ -71,6 +96,15 @@ pub enum Error {
     #[non_exhaustive]
     Invalid { what: String, found: String, expected: String },
 
+    /// Elements of one type would be taken for another.
+    #[error("{what} holds {found}, but must hold {expected}")]
+    #[non_exhaustive]
+    WrongType { what: String, found: String, expected: String },
+
+    /// Earlier work on one of the call's pools met this fault, and nobody had asked about it.
+    #[error("this call did nothing, because earlier work failed and was not checked: {0}")]
+    Unchecked(Box<Error>),
+
     /// A kernel met an id on the device that was out of range. All the other ids were moved.
     #[error(
         "the {side} {noun} at position {position} is {value}, but the pool has {limit}; it was skipped"
@@ -113,6 +147,10 @@ pub enum Error {
     #[error("the {route} route is unavailable: {reason}")]
     #[non_exhaustive]
     RouteUnavailable { route: Route, reason: String },
+
+    /// A [`Work`](crate::Work) was captured in a graph, so it has no end to wait for.
+    #[error("the work was captured; wait for the graph's replay")]
+    Captured,
 
     /// A safe call was given a stream that is being captured, and so cannot be waited for.
     #[error("the stream is being captured; use Graph::capture or Plan::enqueue")]
@@ -157,6 +195,15 @@ impl Error {
             found: found.to_string(),
             expected: expected.to_string(),
         }
+    }
+
+    pub(crate) fn wrong_type(
+        what: impl fmt::Display,
+        found: impl fmt::Display,
+        expected: impl fmt::Display,
+    ) -> Self {
+        let (what, found) = (what.to_string(), found.to_string());
+        Self::WrongType { what, found, expected: expected.to_string() }
     }
 
     pub(crate) fn overflow(what: impl fmt::Display) -> Self {

@@ -44,13 +44,6 @@ pub const ROUTE_NAMES: [(Route, &str); 9] = [
     (Route::Cpu, "cpu"),
 ];
 
-impl Route {
-    /// Whether it stands for one driver call, which the driver may refuse.
-    pub(crate) fn names_one_call(self) -> bool {
-        matches!(self, Self::Batch | Self::Pitched)
-    }
-}
-
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(ROUTE_NAMES[*self as usize].1)

@@ -25,6 +25,11 @@ impl Entry {
             shared_bytes,
         }
     }
+
+    /// An entry that also takes the address at which to report a fault.
+    pub const fn reporting<P>(name: &'static str, max_threads: u32) -> Self {
+        Self { name, max_threads, param_bytes: const { &[size_of::<P>(), 8, 8] }, shared_bytes: 0 }
+    }
 }
 
 /// An array of the entries of a table of variants, and then of some others.

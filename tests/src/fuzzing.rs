@@ -249,8 +249,11 @@ fn attention(device: &Device, choices: &mut Choices) -> Option<()> {
             [form]
             .clone();
     if choices.below(3) == 2 {
-        attention =
-            attention.mask(DenseMask::halves(&input).strides([choices.size(99), choices.size(99)]));
+        attention = attention.mask(DenseMask::halves(&input).strides([
+            choices.size(99),
+            0,
+            choices.size(99),
+        ]));
     }
     let workspace = device
         .alloc(attention.workspace_bytes(device).ok().filter(|&bytes| bytes < 1 << 20)?)

@@ -42,6 +42,11 @@ fn packed_pools() {
 }
 
 #[test]
+fn pools_of_two_types_are_refused() {
+    cases::types::transfers(&Device::cpu());
+}
+
+#[test]
 fn transfers_in_place() {
     cases::skipping_and_in_place::random_moves_in_place(&Device::cpu());
     cases::skipping_and_in_place::mixed_layers_in_place(&Device::cpu());

@@ -9,10 +9,11 @@ use proc_macro2::{Delimiter, TokenStream, TokenTree};
 use crate::shell;
 
 /// From the top down. Modules on one level do not use each other.
-const LEVELS: [&[&str]; 11] = [
+const LEVELS: [&[&str]; 12] = [
     &["validate"],
     &["attention", "conv"],
     &["transfer"],
+    &["pool"],
     &["fixtures"],
     &["exec"],
     &["device"],
@@ -20,7 +21,7 @@ const LEVELS: [&[&str]; 11] = [
     &["layout"],
     &["types"],
     &["error"],
-    &["route"],
+    &["route", "tuning"],
 ];
 
 pub fn lint() -> Result<()> {

@@ -9,6 +9,7 @@ use kvferry::{
 };
 
 use super::figures::{CEILING, Chart, Section, X};
+use crate::jobs::neighbours::neighbours;
 use crate::machine::{Machine, skip_if_too_large};
 use crate::model::Model;
 use crate::table::size;
@@ -138,9 +139,11 @@ impl Survey<'_> {
     }
 
     fn routes(&self, direction: Direction) -> Vec<Route> {
-        let Some(info) = self.machine.device.info() else { return vec![Route::Cpu] };
+        if !self.machine.has_gpu() {
+            return vec![Route::Cpu];
+        }
         let mut routes = vec![Route::Auto, Route::Kernel, Route::Loop];
-        routes.extend(info.has_batch_copy.then_some(Route::Batch));
+        routes.extend(kvferry::Device::has_batch_copy().then_some(Route::Batch));
         routes.extend((direction != Direction::D2d).then_some(Route::Staged));
         routes
     }
@@ -226,7 +229,7 @@ impl Survey<'_> {
                 .map(|(options, name)| (name, options.clone())),
         );
         let rows = crate::transfer::require_room(self.machine, self.tokens)
-            .and_then(|()| Ok(self.harness.neighbours_of(self.tokens, &routes)?));
+            .and_then(|()| neighbours(&self.harness, self.tokens, &routes));
         let Some(rows) = skip_if_too_large("neighbours", rows)? else { return Ok(None) };
         let mut charts = Vec::new();
         for rows in rows.chunks(1 + routes.len()) {

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use kvferry::{Device, Error, Layout, Options, Route, Shape, Sizes, order};
 
 use crate::status::{CAPTURE_UNSUPPORTED, Failure, NOT_SUPPORTED, status};
-use crate::{array, cudaStream_t, submit};
+use crate::{array, cudaStream_t, enqueue};
 
 /// `dtype`: f16.
 pub const KVBM_DTYPE_F16: c_int = 0;
@@ -59,9 +59,8 @@ unsafe fn permute(
     unsafe {
         let device = Device::of_stream(stream)?;
         let (src, dst) = ((from, src.cast()), (to, dst.cast()));
-        submit(&device, &device.plan_permute_device_tables(src, dst, &Options::new())?, stream)
+        enqueue(&device.plan_permute_device_tables(src, dst, &Options::new())?, stream)
     }
-    .map(drop)
 }
 
 /// Comes before the device is opened, so that the answer is the same without one.
@@ -146,7 +145,7 @@ pub unsafe extern "C" fn kvbm_kernels_launch_vectorized_copy(
             let (device, sizes) = (Device::of_stream(stream)?, Sizes::Same(copy_size_bytes));
             let (src, dst) = (src_ptrs.cast(), dst_ptrs.cast());
             let plan = device.plan_copy_device_tables(src, dst, sizes, count, &Options::new())?;
-            submit(&device, &plan, stream).map(drop)
+            enqueue(&plan, stream)
         }
     })
 }

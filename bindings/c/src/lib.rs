@@ -7,11 +7,12 @@ mod packing;
 mod pools;
 mod status;
 mod transfers;
+mod work;
 mod write;
 
 use std::ffi::c_void;
 
-use kvferry::{Device, Plan, Route};
+use kvferry::Plan;
 
 use crate::status::Failure;
 
@@ -19,13 +20,11 @@ type cudaStream_t = *mut c_void;
 type cudaEvent_t = *mut c_void;
 
 /// # Safety
-/// `stream` is the device's, and the plan's memory is valid until the work is done.
-unsafe fn submit(device: &Device, plan: &Plan, stream: cudaStream_t) -> Result<Route, Failure> {
-    if device.info().is_none() {
-        return Ok(plan.run()?);
-    }
+/// `stream` is that of the plan's device, and the plan's memory is valid until the work is done.
+unsafe fn enqueue(plan: &Plan, stream: cudaStream_t) -> Result<(), Failure> {
     // SAFETY: the same contract.
-    Ok(unsafe { plan.enqueue(&device.borrow_stream(stream)?) }?)
+    unsafe { plan.enqueue(&plan.device().borrow_stream(stream)?) }?;
+    Ok(())
 }
 
 /// # Safety

@@ -1,55 +1,24 @@
 //! Packed pools.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use kvferry::{Codec, Element, Error, Memory, Plan, Pool, Stream};
+use kvferry::{Codec, Element, Memory, Pool};
 
 use crate::pools::{give, kvferry_pool};
 use crate::status::{Failure, status};
-use crate::write::{KVFERRY_BF16, KVFERRY_F16};
-
-/// The transfers from a packed pool, which learn of a bad block only as they run.
-#[derive(Default)]
-pub(crate) struct Unpacks(Mutex<Unchecked>);
-
-#[derive(Default)]
-struct Unchecked {
-    /// Each with a token that its stream or its graph holds for as long as it may run.
-    plans: Vec<(Plan<'static>, Weak<()>)>,
-    first_error: Option<Error>,
-}
-
-impl Unpacks {
-    pub(crate) fn add(&self, plan: &Plan<'static>, stream: &Stream) -> Result<(), Error> {
-        let token = Arc::new(());
-        self.collect().plans.push((plan.clone(), Arc::downgrade(&token)));
-        stream.keep_alive(token).map(drop)
-    }
-
-    fn collect(&self) -> MutexGuard<'_, Unchecked> {
-        let mut unchecked = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Unchecked { plans, first_error } = &mut *unchecked;
-        plans.retain(|(plan, token)| {
-            let may_run = token.strong_count() != 0;
-            *first_error = first_error.take().or(plan.check_ids().err());
-            may_run
-        });
-        unchecked
-    }
-}
+use crate::write::element_of;
 
 /// # Safety
 /// `codec` is null or a C string.
 unsafe fn packing(codec: *const c_char, element: c_int) -> Result<(Codec, Element), Failure> {
-    let element = match element {
-        _ if codec.is_null() => return Err(Failure::null("codec")),
-        KVFERRY_F16 => Element::F16,
-        KVFERRY_BF16 => Element::Bf16,
-        _ => return Err(Failure::invalid(format!("element is {element}, but must be 1 or 2"))),
-    };
+    if codec.is_null() {
+        return Err(Failure::null("codec"));
+    }
     // SAFETY: the same contract, and it is not null.
-    Ok((unsafe { CStr::from_ptr(codec) }.to_string_lossy().parse()?, element))
+    Ok((
+        unsafe { CStr::from_ptr(codec) }.to_string_lossy().parse()?,
+        element_of("element", element)?,
+    ))
 }
 
 /// Gives the room that a block of `model` takes once it is packed.
@@ -98,8 +67,8 @@ pub unsafe extern "C" fn kvferry_pool_create_packed(
     })
 }
 
-/// Gives how many of a block's first bytes hold all of it. The transfers that wrote it must be done.
-/// It checks a packed block's headers and zeroes any gaps among those bytes, so copy them afterwards.
+/// Gives how many of a block's first bytes hold all of it. It waits for the queued transfers that
+/// write a packed block. It checks that block's headers and zeroes any gaps among those bytes, so copy them afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvferry_pool_used_bytes(
     pool: Option<&kvferry_pool>,
@@ -113,15 +82,5 @@ pub extern "C" fn kvferry_pool_used_bytes(
         );
         *bytes = pool.0.used_bytes(block)?;
         Ok(())
-    })
-}
-
-/// Fails if a finished transfer from `pool` has met a bad packed block, or a bad id on the device,
-/// since the last call. Call it once you have waited for the stream, before you use what was moved.
-#[unsafe(no_mangle)]
-pub extern "C" fn kvferry_pool_check(pool: Option<&kvferry_pool>) -> c_int {
-    status(|| {
-        let error = pool.ok_or_else(|| Failure::null("pool"))?.1.collect().first_error.take();
-        error.map_or(Ok(()), |error| Err(error.into()))
     })
 }

@@ -2,11 +2,11 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use kvferry::{Device, Layout, Memory, Pool, Shape};
+use kvferry::{Device, Element, Layout, Memory, Options, Pool, Shape};
 
 use crate::array;
-use crate::packing::Unpacks;
 use crate::status::{Failure, status};
+use crate::write::{KVFERRY_INTEGER, element_of};
 
 /// `device`: no GPU. Transfers between such pools are done when the call returns.
 pub const KVFERRY_CPU: c_int = -1;
@@ -16,7 +16,7 @@ pub const KVFERRY_BLOCK_FORMAT: u32 = 1;
 const _: () = assert!(KVFERRY_BLOCK_FORMAT == kvferry::BLOCK_FORMAT);
 
 /// A KV cache's memory, described once. Any thread may use it.
-pub struct kvferry_pool(pub(crate) Pool<'static>, pub(crate) Unpacks);
+pub struct kvferry_pool(pub(crate) Pool<'static>);
 
 /// The extent of each axis, and the size of an element: 1, 2, 4 or 8.
 #[repr(C)]
@@ -32,8 +32,8 @@ pub struct kvferry_shape {
 
 /// Describes a cache, such as one with the `order` "layer | block token head kv dim".
 ///
-/// `device` is the GPU that will do the transfers, also for a pool in host memory. There is a part
-/// of `part_bytes` for each combination of the axes before the `|`. `strides` is null for packed
+/// `device` is the GPU that holds it or, for host memory, that does its transfers to other host
+/// memory. There is a part of `part_bytes` for each combination of the axes before the `|`. `strides` is null for packed
 /// elements, or has `stride_count` strides in bytes, one for each other name. An axis that is
 /// named twice is split in two, as in "block head=2 layer kv token head dim".
 ///
@@ -70,6 +70,42 @@ pub unsafe extern "C" fn kvferry_pool_create(
             give(Pool::new(&open(device)?, layout, parts)?, pool)
         }
     })
+}
+
+/// The pool `model` with elements of a known type, from `KVFERRY_F16` to `KVFERRY_INTEGER`. A transfer
+/// converts nothing, so it refuses two different types unless one is `KVFERRY_INTEGER`.
+///
+/// # Safety
+/// The parts of `model` are valid while any transfer uses the result.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvferry_pool_with_element(
+    model: Option<&kvferry_pool>,
+    element: c_int,
+    pool: *mut *mut kvferry_pool,
+) -> c_int {
+    status(|| {
+        let model = &model.ok_or_else(|| Failure::null("model"))?.0;
+        let element = match element {
+            KVFERRY_INTEGER => Element::Integer(model.shape().element_bytes as u8),
+            _ => element_of("element", element)?,
+        };
+        // SAFETY: the same contract.
+        unsafe { give(model.with_element(element)?, pool) }
+    })
+}
+
+/// Fails if work on `pool` has met a bad packed block, or a bad id on the device, that has not been
+/// reported. Call it once you have waited for the stream, before you use what was moved. Otherwise the
+/// next transfer on the pool fails with that fault, and moves nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvferry_pool_check(pool: Option<&kvferry_pool>) -> c_int {
+    status(|| Ok(pool.ok_or_else(|| Failure::null("pool"))?.0.check()?))
+}
+
+/// Allocates all the staging memory of a GPU, which transfers would otherwise do as they need it.
+#[unsafe(no_mangle)]
+pub extern "C" fn kvferry_reserve_staging(device: c_int) -> c_int {
+    status(|| Ok(open(device)?.reserve_staging(&Options::new())?))
 }
 
 /// One pool of several, one after another along `axis`, which is "layer" or "kv". They may differ
@@ -158,7 +194,7 @@ pub(crate) unsafe fn give(
         return Err(Failure::null("pool"));
     }
     // SAFETY: the same contract.
-    unsafe { to.write(Box::into_raw(Box::new(kvferry_pool(created, Unpacks::default())))) };
+    unsafe { to.write(Box::into_raw(Box::new(kvferry_pool(created)))) };
     Ok(())
 }
 

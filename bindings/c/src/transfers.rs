@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use kvferry::{Ids, Memory, Options, Plan, Pool, Transfer};
+use kvferry::{Ids, Memory, Options, Plan, Pool, Transfer, Work};
 
 use crate::pools::kvferry_pool;
 use crate::status::{Failure, status};
-use crate::{array, cudaEvent_t, cudaStream_t, submit};
+use crate::work::kvferry_work;
+use crate::{array, cudaEvent_t, cudaStream_t};
 
 thread_local! {
     static LAST_ROUTE: RefCell<CString> = RefCell::default();
@@ -64,7 +65,8 @@ pub unsafe extern "C" fn kvferry_transfer(
 ) -> c_int {
     // SAFETY: the same contract.
     status(|| unsafe {
-        run(kvferry::transfer, [src, dst], [src_blocks, dst_blocks], count, options, stream)
+        run(kvferry::transfer, [src, dst], [src_blocks, dst_blocks], count, options, stream, false)
+            .map(drop)
     })
 }
 
@@ -84,7 +86,44 @@ pub unsafe extern "C" fn kvferry_transfer_tokens(
 ) -> c_int {
     // SAFETY: the same contract.
     status(|| unsafe {
-        run(kvferry::transfer_tokens, [src, dst], [src_slots, dst_slots], count, options, stream)
+        run(
+            kvferry::transfer_tokens,
+            [src, dst],
+            [src_slots, dst_slots],
+            count,
+            options,
+            stream,
+            false,
+        )
+        .map(drop)
+    })
+}
+
+/// `kvferry_transfer` or, if `are_slots`, `kvferry_transfer_tokens`, with a handle to the work. Pass
+/// that to `kvferry_work_destroy` once you have no more use for it.
+///
+/// # Safety
+/// As for `kvferry_transfer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvferry_submit(
+    src: Option<&kvferry_pool>,
+    dst: Option<&kvferry_pool>,
+    src_ids: *const i64,
+    dst_ids: *const i64,
+    count: usize,
+    are_slots: bool,
+    options: *const kvferry_options,
+    stream: cudaStream_t,
+    work: Option<&mut *mut kvferry_work>,
+) -> c_int {
+    status(|| {
+        let handle = work.ok_or_else(|| Failure::null("work"))?;
+        let describe = if are_slots { kvferry::transfer_tokens } else { kvferry::transfer };
+        // SAFETY: the same contract.
+        let work =
+            unsafe { run(describe, [src, dst], [src_ids, dst_ids], count, options, stream, true) }?;
+        *handle = Box::into_raw(Box::new(work));
+        Ok(())
     })
 }
 
@@ -103,11 +142,12 @@ unsafe fn run(
     count: usize,
     options: *const kvferry_options,
     stream: cudaStream_t,
-) -> Result<(), Failure> {
-    let kvferry_pool(src, unpacks) = src.ok_or_else(|| Failure::null("the source pool"))?;
+    is_timed: bool,
+) -> Result<kvferry_work, Failure> {
+    let src = &src.ok_or_else(|| Failure::null("the source pool"))?.0;
     let dst = &dst.ok_or_else(|| Failure::null("the destination pool"))?.0;
     // SAFETY: the same contract.
-    let route = unsafe {
+    let (work, device) = unsafe {
         let given = kvferry_options::read(options)?;
         let ids = |what, first: *const i64, is_on_device: u32| match is_on_device {
             0 => array(what, first, count).map(Ids::from),
@@ -118,29 +158,13 @@ unsafe fn run(
         };
         let from = ids("the list of source ids", from, given.src_ids_on_device)?;
         let to = ids("the list of destination ids", to, given.dst_ids_on_device)?;
-        let (plan, device) = (given.plan(describe(src, dst, from, to))?, src.device());
-        let taken = if plan.layers().is_some() && device.info().is_some() {
-            let mut events = Vec::new();
-            for &event in array("layer_events", given.layer_events, given.layer_event_count)? {
-                if event.is_null() {
-                    return Err(Failure::null(&format!("layer event {}", events.len())));
-                }
-                events.push(device.borrow_event(event)?);
-            }
-            plan.enqueue_layers(&device.borrow_stream(stream)?, &events)?
-        } else {
-            submit(device, &plan, stream)?
-        };
-        let may_fail =
-            src.codec().is_some() || given.src_ids_on_device | given.dst_ids_on_device != 0;
-        if may_fail && device.info().is_some() {
-            unpacks.add(&plan, &device.borrow_stream(stream)?)?;
-        }
-        plan.route_of_run(taken)
+        let plan = given.plan(describe(src, dst, from, to))?;
+        let plan = if is_timed { plan.timed() } else { plan };
+        (given.submit(&plan, stream)?, plan.device().clone())
     };
-    let route = CString::new(route.to_string()).unwrap_or_default();
+    let route = CString::new(work.route().to_string()).unwrap_or_default();
     let _ = LAST_ROUTE.try_with(|last| last.replace(route));
-    Ok(())
+    Ok(kvferry_work(work, device))
 }
 
 impl kvferry_options {
@@ -157,6 +181,25 @@ impl kvferry_options {
                     Err(Failure::invalid(format!("options.size is {size}, but must be {expected}")))
                 }
             }
+        }
+    }
+
+    /// # Safety
+    /// As for [`kvferry_transfer`].
+    unsafe fn submit(&self, plan: &Plan, stream: cudaStream_t) -> Result<Work, Failure> {
+        let (device, mut events) = (plan.device(), Vec::new());
+        if device.info().is_none() {
+            return Ok(plan.complete()?);
+        }
+        // SAFETY: the same contract.
+        unsafe {
+            for &event in array("layer_events", self.layer_events, self.layer_event_count)? {
+                if event.is_null() {
+                    return Err(Failure::null(&format!("layer event {}", events.len())));
+                }
+                events.push(device.borrow_event(event)?);
+            }
+            Ok(plan.submit(&device.borrow_stream(stream)?, &events, None)?)
         }
     }
 

@@ -6,20 +6,33 @@ use kvferry::{Element, Fp8, Ids, Memory, NewTokens, Scale};
 
 use crate::pools::kvferry_pool;
 use crate::status::{Failure, status};
-use crate::{cudaStream_t, submit};
+use crate::{cudaStream_t, enqueue};
 
 /// `from` and `to`: the elements are stored as they are.
 pub const KVFERRY_AS_IS: c_int = 0;
-/// `from` and `element`: IEEE half precision.
+/// IEEE half precision.
 pub const KVFERRY_F16: c_int = 1;
-/// `from` and `element`: bfloat16.
+/// bfloat16.
 pub const KVFERRY_BF16: c_int = 2;
-/// `from`: IEEE single precision.
+/// IEEE single precision.
 pub const KVFERRY_F32: c_int = 3;
-/// `to`: FP8 with 4 bits of exponent and no infinity.
+/// FP8 with 4 bits of exponent and no infinity.
 pub const KVFERRY_E4M3: c_int = 4;
-/// `to`: FP8 with 5 bits of exponent.
+/// FP8 with 5 bits of exponent.
 pub const KVFERRY_E5M2: c_int = 5;
+/// Integers of any size.
+pub const KVFERRY_INTEGER: c_int = 6;
+
+pub(crate) fn element_of(what: &str, code: c_int) -> Result<Element, Failure> {
+    match code {
+        KVFERRY_F16 => Ok(Element::F16),
+        KVFERRY_BF16 => Ok(Element::Bf16),
+        KVFERRY_F32 => Ok(Element::F32),
+        KVFERRY_E4M3 => Ok(Element::Fp8(Fp8::E4M3)),
+        KVFERRY_E5M2 => Ok(Element::Fp8(Fp8::E5M2)),
+        _ => Err(Failure::invalid(format!("{what} is {code}, but must name a float, from 1 to 5"))),
+    }
+}
 
 /// New keys or values in device memory, with the heads and dim of the pool's layer.
 #[repr(C)]
@@ -39,8 +52,8 @@ pub struct kvferry_new_tokens {
 /// Queues the write of token `i` of `k` and `v` to slot `slots[i]` of one layer, for every `i` below
 /// `count`, in one launch. `v` is null for a pool with no kv axis.
 ///
-/// `slots` lies in device or pinned memory. One that is -1 or out of range is skipped. With `from`
-/// and `to`, values are scaled and converted, saturating. The stream may be under capture.
+/// `slots` lies in device or pinned memory. One that is -1 is skipped, and so is one that is out of range,
+/// which `kvferry_pool_check` reports. With `from` and `to`, values are scaled and converted, saturating. The stream may be under capture.
 ///
 /// # Safety
 /// All the memory is valid until the work is done, and `stream` belongs to the pool's GPU.
@@ -78,17 +91,16 @@ pub unsafe extern "C" fn kvferry_write(
             let write = kvferry::write(pool, layer, keys, values, slots);
             let write =
                 conversion.into_iter().fold(write, |write, (from, to)| write.converting(from, to));
-            submit(pool.device(), &write.plan()?, stream).map(drop)
+            enqueue(&write.plan()?, stream)
         }
     })
 }
 
 fn conversion(from: c_int, to: c_int) -> Result<Option<(Element, Fp8)>, Failure> {
-    let element =
-        [(KVFERRY_F16, Element::F16), (KVFERRY_BF16, Element::Bf16), (KVFERRY_F32, Element::F32)];
-    let fp8 = [(KVFERRY_E4M3, Fp8::E4M3), (KVFERRY_E5M2, Fp8::E5M2)];
-    match (element.iter().find(|each| each.0 == from), fp8.iter().find(|each| each.0 == to)) {
-        (Some(from), Some(to)) => Ok(Some((from.1, to.1))),
+    match (element_of("from", from), element_of("to", to)) {
+        (Ok(from @ (Element::F16 | Element::Bf16 | Element::F32)), Ok(Element::Fp8(to))) => {
+            Ok(Some((from, to)))
+        }
         _ if [from, to] == [KVFERRY_AS_IS; 2] => Ok(None),
         _ => Err(Failure::invalid(format!(
             "from is {from} and to is {to}, but they must be 0 and 0, or 1 to 3 and 4 to 5"

@@ -6,7 +6,8 @@ use dlpack_ffi::{
     DLDataType, DLDataTypeCode, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
     DLPACK_FLAG_BITMASK_IS_COPIED, DLPACK_FLAG_BITMASK_READ_ONLY, DLPACK_MAJOR_VERSION, DLTensor,
 };
-use kvferry::Memory;
+use kvferry::{Element, Fp8, Memory};
+use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyString};
@@ -26,7 +27,7 @@ pub struct Array {
     pub extents: Vec<usize>,
     /// In bytes, and 0 where the extent is 1.
     pub strides: Vec<isize>,
-    pub element: DLDataType,
+    pub dtype: DLDataType,
     pub element_bytes: usize,
     pub gpu: Option<usize>,
     pub is_writable: bool,
@@ -115,7 +116,7 @@ impl Array {
             address: (tensor.data as usize).wrapping_add(tensor.byte_offset as usize),
             extents,
             strides,
-            element: tensor.dtype,
+            dtype: tensor.dtype,
             element_bytes,
             gpu,
             is_writable: flags & u64::from(not_writable) == 0,
@@ -145,14 +146,37 @@ impl Array {
         if self.is_writable { memory } else { memory.read_only() }
     }
 
-    /// Such as "bfloat16". `object` is what it was made from.
+    pub fn code(&self) -> DLDataTypeCode {
+        DLDataTypeCode(self.dtype.code.into())
+    }
+
+    /// The name of its type, such as "bfloat16". `object` is what it was made from.
     pub fn type_name(&self, object: &Bound<PyAny>) -> PyResult<Option<String>> {
         let named: Option<String> = TYPE_NAME.call(object.py(), (object,))?.extract()?;
-        Ok(named.or_else(|| match DLDataTypeCode(self.element.code.into()) {
-            DLDataTypeCode::kDLFloat => Some(format!("float{}", self.element.bits)),
-            DLDataTypeCode::kDLBfloat => Some(format!("bfloat{}", self.element.bits)),
+        Ok(named.or_else(|| match self.code() {
+            DLDataTypeCode::kDLFloat => Some(format!("float{}", self.dtype.bits)),
+            DLDataTypeCode::kDLBfloat => Some(format!("bfloat{}", self.dtype.bits)),
             _ => None,
         }))
+    }
+
+    /// Only the name tells of the types that NumPy and older libraries export as integers.
+    pub fn element(&self, object: &Bound<PyAny>) -> PyResult<Element> {
+        let bytes = u8::try_from(self.element_bytes).unwrap_or(0);
+        Ok(match (self.code(), self.dtype.bits, self.dtype.lanes) {
+            (DLDataTypeCode::kDLFloat, 16, 1) => Element::F16,
+            (DLDataTypeCode::kDLBfloat, 16, 1) => Element::Bf16,
+            (DLDataTypeCode::kDLFloat, 32, 1) => Element::F32,
+            _ => match self.type_name(object)?.as_deref() {
+                Some("bfloat16") => Element::Bf16,
+                Some("float8_e4m3fn") => Element::Fp8(Fp8::E4M3),
+                Some("float8_e5m2") => Element::Fp8(Fp8::E5M2),
+                Some(name) if name.contains("float") || name.contains("complex") => {
+                    Element::Other(interned(name), bytes)
+                }
+                _ => Element::Integer(bytes),
+            },
+        })
     }
 
     pub fn is_contiguous(&self) -> bool {
@@ -166,4 +190,15 @@ impl Array {
 
 pub fn place(gpu: Option<usize>) -> String {
     gpu.map_or("the host".into(), |gpu| format!("GPU {gpu}"))
+}
+
+/// The library's types have static names, and a process meets only a few.
+fn interned(name: &str) -> &'static str {
+    static NAMES: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let mut names = NAMES.lock();
+    names
+        .iter()
+        .copied()
+        .find(|known| *known == name)
+        .unwrap_or_else(|| names.push_mut(name.to_owned().leak()))
 }

@@ -1,183 +1,89 @@
 //! `kvferry.attention`.
 
-use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Ids, Scale, Tokens};
+use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Scale, Tokens};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::Object;
 use crate::errors::{integer, natural, raise};
 use crate::frameworks::TABLE;
 use crate::ids::ids;
+use crate::keywords::Keywords;
 use crate::tensor::{Call, Tensor};
 
 /// Does the work of `kvferry.attention`, which documents it.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
-pub fn attention<'py>(
-    q: Object<'_, 'py>,
-    k: Object<'_, 'py>,
-    v: Object<'_, 'py>,
-    mask: Option<Object<'_, 'py>>,
-    causal: bool,
-    scale: Option<f32>,
-    window: Option<[Bound<PyAny>; 2]>,
-    top_left: bool,
-    cu_seqlens_q: Option<Object<'_, 'py>>,
-    cu_seqlens_k: Option<Object<'_, 'py>>,
-    max_seqlen_q: Option<Object>,
-    max_seqlen_k: Option<Object>,
-    key_lengths: Option<Object<'_, 'py>>,
-    block_table: Option<Object<'_, 'py>>,
-    bias: Option<Object<'_, 'py>>,
-    softcap: Option<f32>,
-    sinks: Option<Object<'_, 'py>>,
-    k_scale: Option<Object<'_, 'py>>,
-    v_scale: Option<Object<'_, 'py>>,
-    batch_invariant: bool,
-    out: Option<Bound<'py, PyAny>>,
-    return_lse: bool,
-    portable: bool,
-    explain: bool,
-    stream: Option<Object<'_, 'py>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (py, (mut call, q)) = (q.py(), Call::new("q", q, portable, stream)?);
-    let (k, v) = (call.tensor("k", k)?, call.tensor("v", v)?);
-    let ((padded_batch, heads, query_tokens, dim), value_dim) = (extents(&q)?, extents(&v)?.3);
+pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
+    // 1. Take the arrays, and work the shape out from them.
+    let (first, stream) = (arguments.required("q")?, arguments.optional("stream")?);
+    let (mut call, q) = Call::new("q", &first, arguments.flag("portable")?, stream.as_ref())?;
+    let (k, v) = (
+        call.tensor("k", &arguments.required("k")?)?,
+        call.tensor("v", &arguments.required("v")?)?,
+    );
+    let (py, value_dim) = (first.py(), extents(&q).and(extents(&v))?.3);
     let out_extents = [&q.extents[..q.extents.len() - 1], &[value_dim]].concat();
-    let out = out.map_or_else(|| call.allocate(&out_extents, py.None(), false), Ok)?;
-    let (written, element) = (call.tensor("out", &out)?, q.half_element()?);
-    if key_lengths.is_some() && cu_seqlens_k.is_some() {
-        return Err(PyValueError::new_err("give key_lengths or cu_seqlens_k, not both"));
-    }
-    let mask = mask.map(|mask| call.tensor("mask", mask)).transpose()?;
-    if let Some(mask) = mask.as_ref().filter(|mask| !mask.has_flags) {
-        return Err(mask.wrong_type(
-            ", but must hold bools. Pass a mask that is added to the scores as bias=, and one of zeros and ones as mask.bool()",
-        ));
-    }
-    let bias = bias.map(|bias| call.tensor("bias", bias)).transpose()?;
-    let query_starts = table(&mut call, "cu_seqlens_q", cu_seqlens_q)?;
-    let key_starts = table(&mut call, "cu_seqlens_k", cu_seqlens_k)?;
-    let key_lengths = table(&mut call, "key_lengths", key_lengths)?;
-    let block_table = table(&mut call, "block_table", block_table)?;
+    let mut result = arguments
+        .optional("out")?
+        .map_or_else(|| call.allocate(&out_extents, py.None(), false), Ok)?;
+    let inputs = Inputs {
+        out: call.tensor("out", &result)?,
+        mask: call.optional(&arguments, "mask")?,
+        bias: call.optional(&arguments, "bias")?,
+        query_starts: table(&mut call, &arguments, "cu_seqlens_q")?,
+        key_starts: table(&mut call, &arguments, "cu_seqlens_k")?,
+        key_lengths: table(&mut call, &arguments, "key_lengths")?,
+        block_table: table(&mut call, &arguments, "block_table")?,
+        q,
+        k,
+        v,
+    };
+    inputs.check()?;
+    let shape @ AttentionShape { batch, heads, queries, .. } = inputs.shape(&arguments)?;
+    let mut attention = inputs.describe(shape)?;
 
-    let (_, kv_heads, key_tokens, _) = extents(&k)?;
-    let batch =
-        padded_batch.or(query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
-    let batch = batch.ok_or_else(|| {
-        PyValueError::new_err("q has 3 axes, so it is packed and needs cu_seqlens_q")
-    })?;
-    let key_room = match block_table.as_ref().map(|table| &table.extents[..]) {
-        None => key_tokens,
-        Some(&[rows, pages]) if rows == batch && k.extents.len() == 4 => pages * key_tokens,
-        Some(found) => {
-            return Err(PyValueError::new_err(format!(
-                "block_table has the shape {found:?} and k {:?}, but they must have [{batch}, pages] and 4 axes",
-                k.extents
-            )));
-        }
-    };
-    let is_paged = block_table.is_some();
-    // Whatever is padded gives an extent, and only otherwise does a bound count, as a hint.
-    let most = |name, bound: Option<Object>, from_end: usize, room: usize| {
-        let of =
-            |tensor: &Option<Tensor>| tensor.as_ref()?.extents.iter().rev().nth(from_end).copied();
-        let of_mask = of(&mask).filter(|&extent| extent != 1 || from_end == 0);
-        let bound = bound.map(|bound| natural(name, bound)).transpose()?;
-        // A mask or a bias would make a hint a limit, but the log-sum-exp has the bound's rows.
-        let bound = match (return_lse && from_end == 1, mask.is_some() || bias.is_some()) {
-            (true, _) => bound,
-            (false, has_scores) => {
-                bound.filter(|_| !has_scores).map(|bound| bound.max(1).min(room))
-            }
-        };
-        PyResult::Ok(of_mask.or(of(&bias).filter(|&extent| extent != 1)).or(bound).unwrap_or(room))
-    };
-    let queries = match (q.extents.len(), &written.extents[..]) {
-        (4, _) => query_tokens,
-        (_, &[_, _, tokens, _]) => tokens,
-        _ => most("max_seqlen_q", max_seqlen_q, 1, query_tokens)?,
-    };
-    let keys = match k.extents.len() == 4 && !is_paged {
-        true => key_room,
-        false => most("max_seqlen_k", max_seqlen_k, 0, key_room)?,
-    };
-    let shape = AttentionShape { batch, heads, kv_heads, queries, keys, dim };
-
-    written.check_element(element)?;
-    if k.fp8().is_some() {
-        v.check_is_like(&k)?;
-    } else {
-        k.check_element(element).and(v.check_element(element))?;
+    // 2. Add the options.
+    if let Element::Fp8(format) = inputs.k.element {
+        let k_scale = cache_scale(&mut call, &arguments, "k_scale")?;
+        attention =
+            attention.fp8_cache(format, k_scale, cache_scale(&mut call, &arguments, "v_scale")?);
+    } else if arguments.optional("k_scale")?.or(arguments.optional("v_scale")?).is_some() {
+        let element = inputs.k.element;
+        let message =
+            format!("k_scale or v_scale is given, but k and v hold {element}, not float8_e4m3fn");
+        return Err(PyValueError::new_err(message));
     }
-    let of_queries = |tensor, dim| tokens(tensor, [batch, heads, queries, dim], false);
-    let of_keys = |tensor, dim| match is_paged {
-        true => tokens(tensor, [k.extents[0], kv_heads, key_tokens, dim], true),
-        false => tokens(tensor, [batch, kv_heads, keys, dim], false),
-    };
-    let inputs = [of_queries(&q, dim)?, of_keys(&k, dim)?, of_keys(&v, value_dim)?];
-    let mut attention = Attention::new(
-        shape,
-        element,
-        inputs[0],
-        inputs[1],
-        inputs[2],
-        of_queries(&written, value_dim)?,
-    )
-    .value_dim(value_dim);
-    if let Some(format) = k.fp8() {
-        let scales = [
-            cache_scale(&mut call, "k_scale", k_scale)?,
-            cache_scale(&mut call, "v_scale", v_scale)?,
-        ];
-        attention = attention.fp8_cache(format, scales[0], scales[1]);
-    } else if k_scale.or(v_scale).is_some() {
-        return Err(PyValueError::new_err(format!(
-            "k_scale or v_scale is given, but k and v hold {element}, not float8_e4m3fn"
-        )));
-    }
-    let setters = [
-        Attention::query_starts,
-        Attention::key_starts,
-        Attention::key_lengths,
-        Attention::block_table,
-    ];
-    for (table, set) in
-        [query_starts, key_starts, key_lengths, block_table].into_iter().zip(setters)
-    {
-        if let Some(table) = table {
-            attention = set(attention, table.entries);
-        }
-    }
-    if let Some(mask) = &mask {
-        attention = attention.mask(dense_mask(mask, &shape)?);
-    }
-    if let Some(bias) = &bias {
-        attention = attention.bias(bias.memory, bias.element()?, broadcast(bias, &shape)?);
-    }
-    if let Some(sinks) = sinks.map(|sinks| call.tensor("sinks", sinks)).transpose()? {
+    if let Some(sinks) = call.optional(&arguments, "sinks")? {
         if sinks.extents != [heads] {
             return Err(sinks.wrong_shape(format_args!("[{heads}]")));
         }
         sinks.check_packed(&[0], "make it contiguous")?;
-        attention = attention.sinks(sinks.memory, sinks.element()?);
+        attention = attention.sinks(sinks.memory, sinks.float_element()?);
     }
-    if let Some([before, after]) = &window {
+    if let Some([before, after]) =
+        arguments.typed::<[Bound<PyAny>; 2]>("window", "a pair of integers")?
+    {
         // As in FlashAttention, -1 leaves a side open.
         let side = |name, keys| integer(name, keys, -1, i64::MAX).map(|keys| keys as usize);
-        attention = attention.window(side("window[0]", before)?, side("window[1]", after)?);
+        attention = attention.window(side("window[0]", &before)?, side("window[1]", &after)?);
     }
-    attention = softcap.into_iter().fold(attention, Attention::softcap);
-    attention = if batch_invariant { attention.batch_invariant() } else { attention };
-    if let Some(scale) = scale {
+    if let Some(softcap) = arguments.typed("softcap", "a number")? {
+        attention = attention.softcap(softcap);
+    }
+    if let Some(scale) = arguments.typed("scale", "a number")? {
         attention = attention.scale(scale);
     }
-    attention = if causal { attention.causal() } else { attention };
-    attention =
-        attention.diagonal(if top_left { Diagonal::TopLeft } else { Diagonal::BottomRight });
+    if arguments.flag("batch_invariant")? {
+        attention = attention.batch_invariant();
+    }
+    if arguments.flag("causal")? {
+        attention = attention.causal();
+    }
+    if arguments.flag("top_left")? {
+        attention = attention.diagonal(Diagonal::TopLeft);
+    }
 
-    let mut result = out;
-    if return_lse {
+    // 3. Allocate what else it writes, and queue it.
+    if arguments.flag("return_lse")? {
         let sums = call.allocate(&[batch, heads, queries], "float32", false)?;
         attention = attention.log_sum_exp(call.tensor("the log-sum-exp", &sums)?.memory);
         result = (result, sums).into_pyobject(py)?.into_any();
@@ -186,7 +92,130 @@ pub fn attention<'py>(
         let workspace = call.allocate(&[bytes], "uint8", false)?;
         attention = attention.workspace(call.tensor("the workspace", &workspace)?.memory);
     }
-    call.submit(explain, |device| attention.plan(device)).map(|()| result)
+    call.submit(arguments.flag("explain")?, |device| attention.plan(device)).map(|()| result)
+}
+
+/// The arrays that decide the shape.
+struct Inputs {
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    mask: Option<Tensor>,
+    bias: Option<Tensor>,
+    query_starts: Option<Table>,
+    key_starts: Option<Table>,
+    key_lengths: Option<Table>,
+    block_table: Option<Table>,
+}
+
+impl Inputs {
+    fn check(&self) -> PyResult<()> {
+        let Self { q, k, v, out, mask, .. } = self;
+        q.half_element().and(out.check_is_like(q))?;
+        if !matches!(k.element, Element::Fp8(_)) {
+            k.check_is_like(q)?;
+        }
+        if self.key_lengths.is_some() && self.key_starts.is_some() {
+            return Err(PyValueError::new_err("give key_lengths or cu_seqlens_k, not both"));
+        } else if let Some(mask) = mask.as_ref().filter(|mask| mask.element != Element::Integer(1))
+        {
+            return Err(mask.wrong_type(
+                ", but must hold bools. Pass a mask that is added to the scores as bias=, and one of zeros and ones as mask.bool()",
+            ));
+        }
+        v.check_is_like(k)
+    }
+
+    fn shape(&self, arguments: &Keywords) -> PyResult<AttentionShape> {
+        let Self { q, k, out, .. } = self;
+        let ((padded_batch, heads, query_tokens, dim), (_, kv_heads, key_tokens, _)) =
+            (extents(q)?, extents(k)?);
+        let batch = padded_batch
+            .or(self.query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
+        let batch = batch.ok_or_else(|| {
+            PyValueError::new_err("q has 3 axes, so it is packed and needs cu_seqlens_q")
+        })?;
+        let queries = match (padded_batch, &out.extents[..]) {
+            (Some(_), _) => query_tokens,
+            (None, &[_, _, tokens, _]) => tokens,
+            (None, _) => self.most(arguments, "max_seqlen_q", query_tokens)?,
+        };
+        let keys = match (
+            self.block_table.as_ref().map(|table| &table.extents[..]),
+            k.extents.len(),
+        ) {
+            (None, 4) => key_tokens,
+            (None, _) => self.most(arguments, "max_seqlen_k", key_tokens)?,
+            (Some(&[rows, pages]), 4) if rows == batch => {
+                self.most(arguments, "max_seqlen_k", pages * key_tokens)?
+            }
+            (Some(found), _) => {
+                return Err(PyValueError::new_err(format!(
+                    "block_table has the shape {found:?} and k {:?}, but they must have [{batch}, pages] and 4 axes",
+                    k.extents
+                )));
+            }
+        };
+        Ok(AttentionShape { batch, heads, kv_heads, queries, keys, dim })
+    }
+
+    /// The most queries or keys of a packed or paged sequence, which has `room` for them. A mask or a
+    /// bias gives an extent, and only otherwise does the bound of this name count, as a hint.
+    fn most(&self, arguments: &Keywords, name: &str, room: usize) -> PyResult<usize> {
+        let is_queries = name == "max_seqlen_q";
+        let of = |tensor: &Option<Tensor>| {
+            tensor.as_ref()?.extents.iter().rev().nth(is_queries.into()).copied()
+        };
+        let of_mask = of(&self.mask).filter(|&extent| extent != 1 || !is_queries);
+        let mut bound = arguments.optional(name)?.map(|bound| natural(name, &bound)).transpose()?;
+        // A mask or a bias would make a hint a limit, but the log-sum-exp has the bound's rows.
+        if !(is_queries && arguments.flag("return_lse")?) {
+            bound = bound
+                .filter(|_| self.mask.is_none() && self.bias.is_none())
+                .map(|bound| bound.max(1).min(room));
+        }
+        Ok(of_mask.or(of(&self.bias).filter(|&extent| extent != 1)).or(bound).unwrap_or(room))
+    }
+
+    fn describe(&self, shape: AttentionShape) -> PyResult<Attention<'static>> {
+        let (
+            Self { q, k, v, out, .. },
+            AttentionShape { batch, heads, kv_heads, queries, keys, dim },
+        ) = (self, shape);
+        let (page_tokens, value_dim) = (extents(k)?.2, extents(v)?.3);
+        let of_queries = |tensor, dim| tokens(tensor, [batch, heads, queries, dim], false);
+        let of_keys = |tensor, dim| match self.block_table {
+            Some(_) => tokens(tensor, [k.extents[0], kv_heads, page_tokens, dim], true),
+            None => tokens(tensor, [batch, kv_heads, keys, dim], false),
+        };
+        let (inputs, out) = (
+            [of_queries(q, dim)?, of_keys(k, dim)?, of_keys(v, value_dim)?],
+            of_queries(out, value_dim)?,
+        );
+        let mut attention = Attention::new(shape, q.element, inputs[0], inputs[1], inputs[2], out)
+            .value_dim(value_dim);
+        let tables = [&self.query_starts, &self.key_starts, &self.key_lengths, &self.block_table];
+        let setters = [
+            Attention::query_starts,
+            Attention::key_starts,
+            Attention::key_lengths,
+            Attention::block_table,
+        ];
+        for (table, set) in tables.into_iter().zip(setters) {
+            if let Some(table) = table {
+                attention = set(attention, table.entries.clone());
+            }
+        }
+        if let Some(mask) = &self.mask {
+            attention = attention.mask(dense_mask(mask, &shape)?);
+        }
+        if let Some(bias) = &self.bias {
+            attention =
+                attention.bias(bias.memory, bias.float_element()?, broadcast(bias, &shape)?);
+        }
+        Ok(attention)
+    }
 }
 
 struct Table {
@@ -196,11 +225,11 @@ struct Table {
 
 fn table<'py>(
     call: &mut Call<'_, 'py>,
+    arguments: &Keywords<'py>,
     name: &str,
-    given: Option<Object<'_, 'py>>,
 ) -> PyResult<Option<Table>> {
-    let Some(given) = given else { return Ok(None) };
-    let (flat, extents): (Bound<PyAny>, _) = TABLE.call(given.py(), (name, given))?.extract()?;
+    let Some(given) = arguments.optional(name)? else { return Ok(None) };
+    let (flat, extents): (Bound<PyAny>, _) = TABLE.call(given.py(), (name, &given))?.extract()?;
     let (entries, array) = ids(name, &flat)?;
     array.into_iter().for_each(|array| call.keep(&flat, array));
     Ok(Some(Table { entries, extents }))
@@ -239,12 +268,12 @@ fn tokens(tensor: &Tensor, expected: [usize; 4], is_paged: bool) -> PyResult<Tok
 
 fn cache_scale<'py>(
     call: &mut Call<'_, 'py>,
-    name: &'static str,
-    given: Option<Object<'_, 'py>>,
+    arguments: &Keywords<'py>,
+    name: &str,
 ) -> PyResult<Scale<'static>> {
-    let Some(given) = given else { return Ok(Scale::Value(1.0)) };
-    let (scale, array) = crate::write::scale(name, given)?;
-    array.into_iter().for_each(|array| call.keep(given, array));
+    let Some(given) = arguments.optional(name)? else { return Ok(Scale::Value(1.0)) };
+    let (scale, array) = crate::write::scale(name, &given)?;
+    array.into_iter().for_each(|array| call.keep(&given, array));
     Ok(scale)
 }
 
@@ -281,5 +310,5 @@ fn dense_mask(mask: &Tensor, shape: &AttentionShape) -> PyResult<DenseMask<'stat
         }
     };
     mask.check_packed(&[mask.extents.len() - 1], "make it contiguous")?;
-    Ok(DenseMask::bytes(mask.memory).for_each_head(strides))
+    Ok(DenseMask::bytes(mask.memory).strides(strides))
 }

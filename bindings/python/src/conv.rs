@@ -4,41 +4,28 @@ use kvferry::{Conv2d, ConvShape};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::Object;
 use crate::errors::{natural, raise};
+use crate::keywords::Keywords;
 use crate::tensor::{Call, Tensor};
 
 const REMEDY: &str = "call .contiguous(memory_format=torch.channels_last)";
 
 /// Does the work of `kvferry.conv2d`, which documents it.
 #[pyfunction]
-#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
-pub fn conv2d<'py>(
-    x: Object<'_, 'py>,
-    w: Object<'_, 'py>,
-    bias: Option<Object<'_, 'py>>,
-    stride: Option<Object>,
-    padding: Option<Object>,
-    dilation: Option<Object>,
-    out_dtype: Option<Object<'_, 'py>>,
-    relu: bool,
-    out: Option<Bound<'py, PyAny>>,
-    portable: bool,
-    explain: bool,
-    groups: Object,
-    stream: Option<Object<'_, 'py>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let (mut call, x) = Call::new("x", x, portable, stream)?;
-    let (w, element) = (call.tensor("w", w)?, x.half_element()?);
+pub fn conv2d(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
+    let (x, stream) = (arguments.required("x")?, arguments.optional("stream")?);
+    let (mut call, x) = Call::new("x", &x, arguments.flag("portable")?, stream.as_ref())?;
+    let (w, element) = (call.tensor("w", &arguments.required("w")?)?, x.half_element()?);
+    let (out, out_dtype) = (arguments.optional("out")?, arguments.optional("out_dtype")?);
     if out.is_some() && out_dtype.is_some() {
         return Err(PyTypeError::new_err("give out or out_dtype, not both"));
     }
-    w.check_element(element)?;
+    w.check_is_like(&x)?;
     let shape = ConvShape::new(channels_last(&x)?, channels_last(&w)?)
-        .stride(pair("stride", stride, 1)?)
-        .padding(pair("padding", padding, 0)?)
-        .dilation(pair("dilation", dilation, 1)?)
-        .groups(natural("groups", groups)?);
+        .stride(pair(&arguments, "stride", 1)?)
+        .padding(pair(&arguments, "padding", 0)?)
+        .dilation(pair(&arguments, "dilation", 1)?)
+        .groups(natural("groups", &arguments.required("groups")?)?);
     let [images, height, width, filters] = shape.output().map_err(raise)?;
 
     let extents = [images, filters, height, width];
@@ -48,19 +35,18 @@ pub fn conv2d<'py>(
         return Err(y.wrong_shape(format_args!("{extents:?}")));
     }
     y.check_packed(&[1], REMEDY)?;
-    let conv =
-        Conv2d::new(shape, element, x.memory, w.memory, y.memory).output_element(y.element()?);
+    let conv = Conv2d::new(shape, element, x.memory, w.memory, y.memory)
+        .output_element(y.float_element()?);
     let mut conv = conv.output_strides([0, 2, 3].map(|axis| y.strides[axis]));
-    if let Some(bias) = bias {
-        let bias = call.tensor("bias", bias)?;
+    if let Some(bias) = call.optional(&arguments, "bias")? {
         if bias.extents != [filters] {
             return Err(bias.wrong_shape(format_args!("[{filters}]")));
         }
         bias.check_packed(&[0], "make it contiguous")?;
-        conv = conv.bias(bias.memory, bias.element()?);
+        conv = conv.bias(bias.memory, bias.float_element()?);
     }
-    let conv = if relu { conv.relu() } else { conv };
-    call.submit(explain, |device| conv.plan(device)).map(|()| out)
+    let conv = if arguments.flag("relu")? { conv.relu() } else { conv };
+    call.submit(arguments.flag("explain")?, |device| conv.plan(device)).map(|()| out)
 }
 
 /// The extents in the order of the memory.
@@ -71,10 +57,10 @@ fn channels_last(tensor: &Tensor) -> PyResult<[usize; 4]> {
     tensor.check_packed(&[1, 3, 2, 0], REMEDY).map(|()| [outer, height, width, channels])
 }
 
-fn pair(name: &str, given: Option<Object>, default: usize) -> PyResult<[usize; 2]> {
-    let Some(given) = given else { return Ok([default; 2]) };
+fn pair(arguments: &Keywords, name: &str, default: usize) -> PyResult<[usize; 2]> {
+    let Some(given) = arguments.optional(name)? else { return Ok([default; 2]) };
     match given.extract::<[Bound<PyAny>; 2]>() {
         Ok([first, second]) => Ok([natural(name, &first)?, natural(name, &second)?]),
-        Err(_) => natural(name, given).map(|both| [both; 2]),
+        Err(_) => natural(name, &given).map(|both| [both; 2]),
     }
 }

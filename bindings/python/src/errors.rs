@@ -10,12 +10,14 @@ const OUT_OF_MEMORY: i32 = 2;
 
 pub fn raise(error: Error) -> PyErr {
     let message = error.to_string();
-    match error {
+    match if let Error::Unchecked(earlier) = error { *earlier } else { error } {
+        Error::WrongType { .. } => PyTypeError::new_err(message),
         Error::OutOfRange { .. } | Error::SkippedId { .. } => RangeError::new_err(message),
         Error::Driver { code: OUT_OF_MEMORY, .. } | Error::OutOfMemory { .. } => {
             PyMemoryError::new_err(message)
         }
         Error::Driver { .. }
+        | Error::Captured
         | Error::NoGpu { .. }
         | Error::UnsupportedGpu { .. }
         | Error::DriverTooOld { .. } => PyRuntimeError::new_err(message),

@@ -85,7 +85,7 @@ fn check_row(what: &str, array: &Array) -> PyResult<(usize, isize, bool)> {
         return Err(PyValueError::new_err(format!("{what} has {rank} axes, but must have 1")));
     };
     check_count(what, count)?;
-    let code = DLDataTypeCode(array.element.code.into());
+    let code = array.code();
     let is_signed = code == DLDataTypeCode::kDLInt;
     if !is_signed && code != DLDataTypeCode::kDLUInt && count != 0 {
         return Err(PyTypeError::new_err(format!(

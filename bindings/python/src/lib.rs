@@ -9,8 +9,10 @@ mod frameworks;
 mod guard;
 mod held;
 mod ids;
+mod keywords;
 mod listing;
 mod owner;
+mod plan;
 mod pool;
 mod producers;
 mod queue;
@@ -18,7 +20,6 @@ mod raw;
 mod raw_pool;
 mod scratch;
 mod tensor;
-mod timer;
 mod transfer;
 mod work;
 mod write;
@@ -31,13 +32,14 @@ mod _native {
     #[pymodule_export]
     use super::transfer::{plan, plan_tokens, reshard_heads, transfer, transfer_tokens};
     #[pymodule_export]
-    use super::work::{Plan, Work};
-    #[pymodule_export]
     use super::{
         attention::attention, buffer::Buffer, conv::conv2d, frameworks::imported,
         held::stop_releasing, pool::Pool, raw::copy_raw, scratch::load_kernels,
-        scratch::release_scratch, scratch::set_staging_bytes, write::write,
+        scratch::release_scratch, scratch::reserve_staging, scratch::set_staging_bytes,
+        write::write,
     };
+    #[pymodule_export]
+    use super::{plan::Plan, work::Work};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

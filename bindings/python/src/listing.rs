@@ -1,6 +1,6 @@
 //! Turns nested lists of arrays, and the names of their axes, into the library's pool.
 
-use kvferry::{Axis, Device, Error, Layout, Pool};
+use kvferry::{Axis, Device, Element, Error, Layout, Pool};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
@@ -8,8 +8,6 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use crate::array::{Array, place};
 use crate::errors::{RangeError, natural, raise, wrong_type};
 use crate::owner::Owner;
-
-pub const UNKNOWN_TYPE: &str = "an unknown type";
 
 /// Of block, layer, kv and head.
 const MAX_LISTED_AXES: usize = 4;
@@ -24,6 +22,7 @@ pub struct Listing<'py> {
     /// What errors call each array, and the array.
     objects: Vec<(String, Bound<'py, PyAny>)>,
     arrays: Vec<Array>,
+    elements: Vec<Element>,
 }
 
 impl<'py> Listing<'py> {
@@ -36,11 +35,11 @@ impl<'py> Listing<'py> {
         let objects = Vec::from_iter(
             found.into_iter().enumerate().map(|(index, (key, object))| (name(index, key), object)),
         );
-        let arrays = objects
-            .iter()
-            .map(|(name, object)| Array::new(name, object))
-            .collect::<PyResult<_>>()?;
-        let listing = Self { lengths, objects, arrays };
+        let (mut arrays, mut elements) = (Vec::new(), Vec::new());
+        for (name, object) in &objects {
+            elements.push(arrays.push_mut(Array::new(name, object)?).element(object)?);
+        }
+        let listing = Self { lengths, objects, arrays, elements };
         match listing.arrays.iter().position(|array| array.gpu != listing.arrays[0].gpu) {
             Some(index) => Err(listing.unlike_the_first(index)),
             None => Ok(listing),
@@ -48,14 +47,12 @@ impl<'py> Listing<'py> {
     }
 
     fn unlike_the_first(&self, index: usize) -> PyErr {
-        let summary = |Array { extents, strides, element_bytes, gpu, .. }: &Array| {
-            format!(
-                "shape {extents:?}, byte strides {strides:?} and {element_bytes}-byte elements on {}",
-                place(*gpu)
-            )
+        let summary = |at: usize| {
+            let (Array { extents, strides, gpu, .. }, element) =
+                (&self.arrays[at], self.elements[at]);
+            format!("shape {extents:?}, byte strides {strides:?} and {element} on {}", place(*gpu))
         };
-        let (name, [found, first]) =
-            (&self.objects[index].0, [index, 0].map(|at| summary(&self.arrays[at])));
+        let (name, found, first) = (&self.objects[index].0, summary(index), summary(0));
         PyValueError::new_err(format!(
             "{name} has {found}, but must be like the first, which has {first}"
         ))
@@ -99,10 +96,11 @@ impl<'py> Listing<'py> {
         // SAFETY: the same contract.
         let parts = Vec::from_iter(self.arrays.iter().map(|array| unsafe { array.memory() }));
         let form =
-            |array: &Array| (array.extents.clone(), array.strides.clone(), array.element_bytes);
-        let Some(odd) = self.arrays.iter().position(|array| form(array) != form(&self.arrays[0]))
-        else {
-            return Ok((py.detach(|| Pool::new(&device, layout, parts)).map_err(raise)?, order));
+            |at: usize| (&self.arrays[at].extents, &self.arrays[at].strides, self.elements[at]);
+        let Some(odd) = (0..parts.len()).find(|&at| form(at) != form(0)) else {
+            let element = self.elements[0];
+            let pool = py.detach(|| Pool::new(&device, layout, parts)?.with_element(element));
+            return Ok((pool.map_err(raise)?, order));
         };
         if layout.listed().iter().any(|axis| !matches!(axis, Axis::Layer | Axis::Kv)) {
             return Err(self.unlike_the_first(odd));
@@ -110,9 +108,10 @@ impl<'py> Listing<'py> {
 
         let (own_axes, mut pools) =
             (order.split_once('|').map_or("", |(_, axes)| axes.trim()), Vec::<Pool>::new());
-        for ((array, part), (name, _)) in self.arrays.iter().zip(parts).zip(&self.objects) {
-            let pool = layout_of(own_axes, &[], array)
-                .and_then(|layout| Pool::new(&device, layout, [part]));
+        for (at, (name, _)) in self.objects.iter().enumerate() {
+            let pool = layout_of(own_axes, &[], &self.arrays[at]).and_then(|layout| {
+                Pool::new(&device, layout, [parts[at]])?.with_element(self.elements[at])
+            });
             let shape = pools
                 .push_mut(
                     pool.map_err(|error| PyValueError::new_err(format!("in {name}, {error}")))?,
@@ -145,19 +144,24 @@ impl<'py> Listing<'py> {
         (arrays, listed, PyTuple::new(py, &self.lengths)?, own.trim()).into_pyobject(py)
     }
 
-    /// The name and the size of each array's type, if that is a float.
-    pub fn types(&self) -> PyResult<Vec<(String, usize)>> {
-        let mut types = Vec::new();
-        for ((_, object), array) in self.objects.iter().zip(&self.arrays) {
-            let name = array.type_name(object)?.unwrap_or_else(|| UNKNOWN_TYPE.into());
-            types.push((name, array.element_bytes));
-        }
-        Ok(types)
+    /// The name of the arrays' type, if they have just one.
+    pub fn dtype(&self) -> PyResult<Option<String>> {
+        let names = self
+            .objects
+            .iter()
+            .zip(&self.arrays)
+            .map(|((_, object), array)| array.type_name(object));
+        Ok(only(names.collect::<PyResult<_>>()?))
     }
 
     pub fn into_owner(self, py: Python) -> PyResult<Owner> {
         Owner::of_arrays(py, self.arrays, self.objects, true)
     }
+}
+
+pub fn only(mut names: Vec<Option<String>>) -> Option<String> {
+    names.dedup();
+    names.pop().filter(|_| names.is_empty())?
 }
 
 /// A plain list is the layers, unless `axes` says otherwise.

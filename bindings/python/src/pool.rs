@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::{Axis, Codec, Device, Element};
-use parking_lot::Mutex;
+use kvferry::{Axis, Codec, Element};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -13,7 +12,7 @@ use crate::array::place;
 use crate::buffer::{Buffer, Storage};
 use crate::errors::{natural, raise};
 use crate::held::Held;
-use crate::listing::{Listing, UNKNOWN_TYPE};
+use crate::listing::{Listing, only};
 use crate::owner::Owner;
 use crate::raw_pool::raw_pool;
 
@@ -34,36 +33,20 @@ type LibraryPool = kvferry::Pool<'static>;
 /// and strides, or be one array given twice, which a transfer then writes once.
 #[pyclass(frozen, module = "kvferry")]
 pub struct Pool {
-    /// For the device that it was first made for. It is only used while `owners` live.
-    own: LibraryPool,
-    /// The same host memory, for each GPU that has used it.
-    others: Mutex<Vec<LibraryPool>>,
+    /// It is used only while `owners` live.
+    pub own: LibraryPool,
     pub owners: Vec<Arc<Owner>>,
     pub gpu: Option<usize>,
-    /// The name and the size of each type of element. Memory that is known by address has none.
-    pub types: Vec<(String, usize)>,
+    dtype: Option<String>,
     buffer: Option<Buffer>,
     /// What it was made from, if that was arrays.
     source: Option<Held>,
 }
 
 impl Pool {
-    fn of(own: LibraryPool, owners: Vec<Arc<Owner>>, mut types: Vec<(String, usize)>) -> Self {
-        types.sort_unstable();
-        types.dedup();
-        Self {
-            gpu: gpu_of(&own),
-            own,
-            others: Mutex::default(),
-            owners,
-            types,
-            buffer: None,
-            source: None,
-        }
-    }
-
-    pub fn is_lossy(&self) -> bool {
-        self.own.codec().is_some_and(|codec| codec != Codec::Lossless)
+    fn of(own: LibraryPool, owners: Vec<Arc<Owner>>, dtype: Option<String>) -> Self {
+        let gpu = own.device().info().filter(|_| own.is_on_device()).map(|info| info.ordinal);
+        Self { own, owners, gpu, dtype, buffer: None, source: None }
     }
 
     /// How to pack its blocks with `codec`.
@@ -71,36 +54,14 @@ impl Pool {
         let Some(codec) = codec.map(str::parse).transpose().map_err(raise)? else {
             return Ok(None);
         };
-        match Vec::from_iter(self.types.iter().map(|(name, _)| name.as_str()))[..] {
-            ["bfloat16"] => Ok(Some((codec, Element::Bf16))),
-            ["float16"] => Ok(Some((codec, Element::F16))),
-            ref names => Err(PyTypeError::new_err(format!(
+        match self.own.element() {
+            Some(element @ (Element::Bf16 | Element::F16)) => Ok(Some((codec, element))),
+            _ => Err(PyTypeError::new_err(format!(
                 "the pool holds {}, but must hold just bfloat16, or for int8 and int4 just float16, to be packed",
-                if names.is_empty() {
-                    "bytes of no known type".into()
-                } else {
-                    names.join(" and ")
-                }
+                self.dtype.as_deref().unwrap_or("several types, or bytes of no known type")
             ))),
         }
     }
-
-    /// The library's pool for the transfers of `gpu`. Work on it must keep `owners`.
-    pub fn on(&self, py: Python, gpu: Option<usize>) -> PyResult<LibraryPool> {
-        let gpu = gpu.or(self.gpu);
-        if gpu_of(&self.own) == gpu {
-            return Ok(self.own.clone());
-        } else if let Some(pool) = self.others.lock().iter().find(|pool| gpu_of(pool) == gpu) {
-            return Ok(pool.clone());
-        }
-        let device = gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?;
-        let pool = py.detach(|| self.own.for_device(&device)).map_err(raise)?;
-        Ok(self.others.lock().push_mut(pool).clone())
-    }
-}
-
-fn gpu_of(pool: &LibraryPool) -> Option<usize> {
-    pool.device().info().map(|info| info.ordinal)
 }
 
 #[pymethods]
@@ -112,9 +73,9 @@ impl Pool {
         // SAFETY: the owner keeps the arrays, and all work keeps the owner or tells PyTorch.
         let (own, axes) = unsafe { listing.pool(arrays.py(), axes, extents) }?;
         let source = Some(Held::new(listing.source(arrays.py(), &axes)?.into_any()));
-        let types = listing.types()?;
+        let dtype = listing.dtype()?;
         let owners = vec![Arc::new(listing.into_owner(arrays.py())?)];
-        Ok(Self { source, ..Self::of(own, owners, types) })
+        Ok(Self { source, ..Self::of(own, owners, dtype) })
     }
 
     /// A pool of memory that is known only by address, on the host or on `gpu`, by default the
@@ -135,8 +96,7 @@ impl Pool {
     ) -> PyResult<Self> {
         // SAFETY: the caller vouches for the memory.
         let own = unsafe { raw_pool(ptrs, axes, shape, strides, itemsize, gpu) }?;
-        let pool = Self::of(own, vec![Arc::new(Owner::of(()))], Vec::new());
-        Ok(Self { gpu: pool.gpu.filter(|_| pool.own.is_on_device()), ..pool })
+        Ok(Self::of(own, vec![Arc::new(Owner::of(()))], None))
     }
 
     /// One pool of several that share block ids, such as MLA's latent cache and its indexer's.
@@ -145,11 +105,11 @@ impl Pool {
     /// one. Layer `i` of the result is layer `i` of each that has one.
     #[staticmethod]
     fn join(py: Python, pools: Vec<PyRef<Self>>) -> PyResult<Self> {
-        let own = pools.iter().map(|pool| pool.on(py, None)).collect::<PyResult<Vec<_>>>()?;
+        let own = Vec::from_iter(pools.iter().map(|pool| pool.own.clone()));
         Ok(Self::of(
             py.detach(|| LibraryPool::join(&own)).map_err(raise)?,
             pools.iter().flat_map(|pool| pool.owners.clone()).collect(),
-            pools.iter().flat_map(|pool| pool.types.clone()).collect(),
+            only(pools.iter().map(|pool| pool.dtype.clone()).collect()),
         ))
     }
 
@@ -183,18 +143,13 @@ impl Pool {
         let storage =
             given.map_or_else(|| Storage::allocate(py, pool.gpu, blocks, block_bytes), Ok)?;
 
-        let model = pool.on(py, storage.gpu.or(pool.gpu))?;
-        let device = storage.gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?;
-        let own = py.detach(|| {
-            let own = match packing {
-                Some((codec, element)) => {
-                    LibraryPool::packed(&model, codec, element, blocks, storage.memory)
-                }
-                None => LibraryPool::like(&model, blocks, storage.memory),
-            };
-            own?.for_device(&device)
+        let own = py.detach(|| match packing {
+            Some((codec, element)) => {
+                LibraryPool::packed(&pool.own, codec, element, blocks, storage.memory)
+            }
+            None => LibraryPool::like(&pool.own, blocks, storage.memory),
         });
-        let like = Self::of(own.map_err(raise)?, vec![storage.owner.clone()], pool.types.clone());
+        let like = Self::of(own.map_err(raise)?, vec![storage.owner.clone()], pool.dtype.clone());
         Ok(Self { buffer: Some(Buffer { storage, shape: [blocks, block_bytes] }), ..like })
     }
 
@@ -209,7 +164,7 @@ impl Pool {
 
     /// How many of a block's first bytes hold all of it. Store or send just those.
     ///
-    /// For a packed pool it checks the block's headers, so wait for the transfers that wrote it. It
+    /// For a packed pool it waits for the transfers that write the block, and checks its headers. It
     /// also zeroes any gaps among those bytes, so call it before you copy them.
     fn used_bytes(&self, py: Python, block: Object) -> PyResult<usize> {
         let block = natural("block", block)?;
@@ -220,10 +175,7 @@ impl Pool {
     /// The name of its elements' type, such as "bfloat16", or None if they have not just one.
     #[getter]
     fn dtype(&self) -> Option<&str> {
-        match &self.types[..] {
-            [(name, _)] if name != UNKNOWN_TYPE => Some(name),
-            _ => None,
-        }
+        self.dtype.as_deref()
     }
 
     /// The GPU that holds its memory, or None for the host.

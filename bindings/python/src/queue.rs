@@ -1,6 +1,6 @@
 //! The caller's stream, and its order among the streams of the arrays' libraries.
 
-use kvferry::{Device, Stream};
+use kvferry::{Device, Plan, Stream};
 use pyo3::prelude::*;
 
 use crate::Object;
@@ -49,13 +49,11 @@ impl<'a, 'py> Queue<'a, 'py> {
         Ok(Self { device, gpu, stream, given, is_cupy, is_capturing, beside })
     }
 
-    /// Lets `enqueue` queue work after what produces its arrays, and keeps `owners` until it is
-    /// done, even if only a part was queued.
+    /// Lets `enqueue` queue work after what produces its arrays.
     pub fn submit<T: Send>(
         &self,
         py: Python,
         producers: &Producers,
-        owners: Vec<impl Send + 'static>,
         enqueue: impl FnOnce(&Stream) -> kvferry::Result<T> + Send,
     ) -> PyResult<T> {
         let Self { device, stream, beside, .. } = self;
@@ -70,11 +68,33 @@ impl<'a, 'py> Queue<'a, 'py> {
         };
         let submit = || {
             beside.iter().try_for_each(|other| follow(stream, other))?;
-            let queued = enqueue(stream);
-            let kept = (!owners.is_empty()).then(|| stream.keep_alive(owners)).transpose();
-            let value = queued.and_then(|value| kept.map(|_| value))?;
+            let value = enqueue(stream)?;
             followers.iter().try_for_each(|other| follow(other, stream)).map(|()| value)
         };
         py.detach(submit).map_err(raise)
+    }
+}
+
+/// What the library must keep until some work is done, if that is anything.
+pub fn boxed(owners: Vec<impl Send + 'static>) -> Option<Box<dyn Send>> {
+    (!owners.is_empty()).then(|| Box::new(owners) as _)
+}
+
+/// Queues `plan` with no handle, and with no event unless `owner` needs one.
+///
+/// # Safety
+/// As for [`Plan::enqueue`].
+pub unsafe fn enqueue(
+    plan: &Plan,
+    stream: &Stream,
+    owner: Option<Box<dyn Send>>,
+) -> kvferry::Result<()> {
+    // SAFETY: the same contract.
+    unsafe {
+        if owner.is_some() {
+            plan.submit(stream, &[], owner).map(drop)
+        } else {
+            plan.enqueue(stream).map(drop)
+        }
     }
 }

@@ -11,9 +11,10 @@ use crate::array::place;
 use crate::errors::{integer, raise};
 use crate::ids::{Integers, is_single_integer};
 use crate::owner::Owner;
+use crate::plan::Plan;
 use crate::scratch::options;
 use crate::transfer::gpu_if_any;
-use crate::work::{Plan, Work};
+use crate::work::Work;
 
 /// Copies `sizes[i]` bytes from the address `src_ptrs[i]` to `dst_ptrs[i]`, for every `i`.
 ///
@@ -91,5 +92,6 @@ pub fn copy_raw<'py>(
             arrays.map(|(array, (_, table))| Arc::new(Owner::for_one_call(array, table, true))),
         );
     }
-    Plan { is_on_host: plan.route() == Route::Cpu, ..Plan::new(plan, gpu, read) }.submit(py, stream)
+    Plan { is_on_host: plan.route() == Route::Cpu, ..Plan::new(plan, read, Vec::new()) }
+        .submit(py, stream)
 }

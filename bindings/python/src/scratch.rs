@@ -30,17 +30,30 @@ pub fn set_staging_bytes(nbytes: Option<Object>) -> PyResult<()> {
     Ok(())
 }
 
+/// Allocates all the staging memory of `gpu`, by default the current one, which transfers would
+/// otherwise do as they need it. Call it before you give the rest of the memory to a cache.
+#[pyfunction]
+#[pyo3(signature = (gpu=None))]
+pub fn reserve_staging(py: Python, gpu: Option<Object>) -> PyResult<()> {
+    let (gpu, options) = (given_or_current(py, gpu)?, options(Route::Auto, None)?);
+    py.detach(|| Device::open(gpu)?.reserve_staging(&options)).map_err(raise)
+}
+
+fn given_or_current(py: Python, gpu: Option<Object>) -> PyResult<usize> {
+    gpu.map_or_else(|| gpu_for(py, None), |gpu| natural("gpu", gpu))
+}
+
 /// Loads the kernels of transfers on `gpu`, by default the current one. Otherwise the first
 /// transfer to need each does that, and waits for every stream of the GPU.
 #[pyfunction]
 #[pyo3(signature = (gpu=None))]
 pub fn load_kernels(py: Python, gpu: Option<Object>) -> PyResult<()> {
-    let gpu = gpu.map_or_else(|| gpu_for(py, None), |gpu| natural("gpu", gpu))?;
+    let gpu = given_or_current(py, gpu)?;
     py.detach(|| Device::open(gpu)?.load_kernels()).map_err(raise)
 }
 
-/// Frees the staging and table memory of the current GPU that no plan, work or graph holds. Like
-/// `torch.cuda.empty_cache`, it may wait for the GPU.
+/// Frees the staging memory of the current GPU, and the tables that no plan, work or graph holds.
+/// Like `torch.cuda.empty_cache`, it may wait for the GPU.
 #[pyfunction]
 pub fn release_scratch(py: Python) -> PyResult<()> {
     let gpu = gpu_for(py, None)?;

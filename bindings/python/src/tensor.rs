@@ -1,16 +1,16 @@
 //! Arrays on a GPU that attention and convolution compute with.
 
-use dlpack_ffi::DLDataTypeCode;
-use kvferry::{Device, DeviceOptions, Element, Fp8, Memory, Plan};
+use kvferry::{Device, DeviceOptions, Element, Memory, Plan};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::Object;
 use crate::array::{Array, place};
 use crate::errors::raise;
-use crate::frameworks::{EMPTY, LEND, TYPE_NAME};
+use crate::frameworks::{EMPTY, LEND};
+use crate::keywords::Keywords;
 use crate::producers::Producers;
-use crate::queue::Queue;
+use crate::queue::{Queue, boxed, enqueue};
 
 /// What a call knows of an array. The call keeps the array itself.
 pub struct Tensor {
@@ -19,54 +19,38 @@ pub struct Tensor {
     pub extents: Vec<usize>,
     /// In elements, and 0 where the extent is 1.
     pub strides: Vec<usize>,
-    /// Whether it holds bools, or integers of one byte.
-    pub has_flags: bool,
-    /// Or the name of a type that is none.
-    element: Result<Element, String>,
+    pub element: Element,
 }
 
 impl Tensor {
     pub fn wrong_type(&self, remedy: impl std::fmt::Display) -> PyErr {
-        let found = self.element.as_ref().map_or_else(String::clone, Element::to_string);
-        PyTypeError::new_err(format!("{} holds {found}{remedy}", self.name))
+        PyTypeError::new_err(format!("{} holds {}{remedy}", self.name, self.element))
     }
 
-    pub fn element(&self) -> PyResult<Element> {
-        self.element
-            .clone()
-            .map_err(|_| self.wrong_type(", but must hold floats of 16 or 32 bits; convert it"))
+    pub fn float_element(&self) -> PyResult<Element> {
+        match self.element {
+            Element::F16 | Element::Bf16 | Element::F32 => Ok(self.element),
+            _ => Err(self.wrong_type(", but must hold floats of 16 or 32 bits; convert it")),
+        }
     }
 
     /// Its type, which must be one that the tensor cores take.
     pub fn half_element(&self) -> PyResult<Element> {
         match self.element {
-            Ok(element @ (Element::F16 | Element::Bf16)) => Ok(element),
+            Element::F16 | Element::Bf16 => Ok(self.element),
             _ => Err(self.wrong_type("; convert it to float16 or bfloat16")),
-        }
-    }
-
-    pub fn fp8(&self) -> Option<Fp8> {
-        match self.element.as_ref().err()?.as_str() {
-            "float8_e4m3fn" => Some(Fp8::E4M3),
-            "float8_e5m2" => Some(Fp8::E5M2),
-            _ => None,
         }
     }
 
     /// Fails unless it holds what `other` does.
     pub fn check_is_like(&self, other: &Self) -> PyResult<()> {
-        match self.element == other.element {
+        let Self { name, element, .. } = other;
+        match self.element == *element {
             true => Ok(()),
-            false => Err(self.wrong_type(format_args!(", but must hold what {} does", other.name))),
-        }
-    }
-
-    pub fn check_element(&self, expected: Element) -> PyResult<()> {
-        match self.element {
-            Ok(found) if found == expected => Ok(()),
-            _ => Err(self.wrong_type(format_args!(
-                ", but must hold {expected} like the other inputs; convert it"
-            ))),
+            false => {
+                Err(self
+                    .wrong_type(format_args!(", but must hold {element} like {name}; convert it")))
+            }
         }
     }
 
@@ -127,6 +111,14 @@ impl<'a, 'py> Call<'a, 'py> {
         self.describe(name, given, Array::new(name, given)?)
     }
 
+    pub fn optional(
+        &mut self,
+        arguments: &Keywords<'py>,
+        name: &'static str,
+    ) -> PyResult<Option<Tensor>> {
+        arguments.optional(name)?.map(|given| self.tensor(name, &given)).transpose()
+    }
+
     /// Keeps an array that the kernels will read.
     pub fn keep(&mut self, given: &Bound<'py, PyAny>, array: Array) {
         self.arrays.push((given.clone(), array));
@@ -152,33 +144,10 @@ impl<'a, 'py> Call<'a, 'py> {
         let strides = strides
             .collect::<Result<_, _>>()
             .map_err(|_| PyValueError::new_err(format!("{name} has a negative stride; copy it")))?;
-        let element = match (
-            DLDataTypeCode(array.element.code.into()),
-            array.element.bits,
-            array.element.lanes,
-        ) {
-            (DLDataTypeCode::kDLFloat, 16, 1) => Ok(Element::F16),
-            (DLDataTypeCode::kDLBfloat, 16, 1) => Ok(Element::Bf16),
-            (DLDataTypeCode::kDLFloat, 32, 1) => Ok(Element::F32),
-            _ => Err(TYPE_NAME
-                .call(given.py(), (given,))?
-                .extract::<Option<_>>()?
-                .unwrap_or("another type".into())),
-        };
+        let element = array.element(given)?;
         // SAFETY: the call keeps the array, and `submit` sees that it outlives the work.
         let memory = unsafe { array.memory() };
-        let tensor = Tensor {
-            name,
-            memory,
-            extents: array.extents.clone(),
-            strides,
-            has_flags: array.element_bytes == 1
-                && matches!(
-                    DLDataTypeCode(array.element.code.into()),
-                    DLDataTypeCode::kDLBool | DLDataTypeCode::kDLInt | DLDataTypeCode::kDLUInt
-                ),
-            element,
-        };
+        let tensor = Tensor { name, memory, extents: array.extents.clone(), strides, element };
         self.keep(given, array);
         Ok(tensor)
     }
@@ -212,10 +181,10 @@ impl<'a, 'py> Call<'a, 'py> {
         };
         let (lent, held): (Vec<_>, Vec<_>) =
             arrays.into_iter().zip(are_lent).partition(|&(_, is_lent)| is_lent);
-        let plan = queue.submit(py, &producers, held, |stream| {
+        let plan = queue.submit(py, &producers, |stream| {
             let plan = plan(&device)?;
             // SAFETY: each array is held until the work is done, or PyTorch knows of the stream.
-            unsafe { plan.enqueue(stream) }.map(|_| plan)
+            unsafe { enqueue(&plan, stream, boxed(held)) }.map(|()| plan)
         })?;
         drop(lent);
         if explains {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kvferry::{Device, Error, Ids, Route, Transfer};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
@@ -13,9 +13,10 @@ use crate::frameworks::GPU_OF_STREAM;
 use crate::held::Held;
 use crate::ids::{ids, span};
 use crate::owner::Owner;
+use crate::plan::Plan;
 use crate::pool::Pool;
 use crate::scratch::options;
-use crate::work::{Plan, Work};
+use crate::work::Work;
 
 type LibraryPool = kvferry::Pool<'static>;
 type Describe = fn(&LibraryPool, &LibraryPool, Ids<'static>, Ids<'static>) -> Transfer<'static>;
@@ -81,8 +82,8 @@ transfer_function! {
     /// destination is `padding_id` is skipped. With `in_place`, one pool's ids may be both read and
     /// written, as if every source were read before any write.
     ///
-    /// Layers and heads are ranges or single numbers. `by_layer` finishes each layer before the
-    /// next, for `Work.wait_layer`. `route` is "auto", "kernel", "copy_engine", "staged" or "cpu",
+    /// Layers and heads are ranges or single numbers. `by_layer` moves the layers in order,
+    /// for `Work.wait_layer`. `route` is "auto", "kernel", "copy_engine", "staged" or "cpu",
     /// and `max_sms` keeps kernels to that many SMs.
     ///
     /// The work is queued on `stream`, by default the current one of PyTorch (of CuPy, for its
@@ -159,25 +160,6 @@ impl Call<'_, '_> {
         user.map_or_else(|| gpu_for(py, self.stream), Ok).map(Some)
     }
 
-    /// Movement converts nothing, so bits of another float type would become other numbers.
-    fn check_types(&self) -> PyResult<()> {
-        let [src, dst] = self.pools.map(|pool| &pool.types);
-        let is_lossy = self.pools.iter().any(|pool| pool.is_lossy());
-        let mut pairs = src.iter().flat_map(|from| dst.iter().map(move |to| (from, to)));
-        match pairs.find(|(from, to)| {
-            // Integers can carry the bits of floats, but rounding them as floats would be a mistake.
-            let are_numbers = [from, to]
-                .iter()
-                .all(|(name, _)| name.contains("float") || (is_lossy && name.contains("int")));
-            are_numbers && from.1 == to.1 && from != to && !(dst.contains(from) && src.contains(to))
-        }) {
-            Some(((from, _), (to, _))) => Err(PyTypeError::new_err(format!(
-                "the source holds {from} and the destination {to}, but they must hold one type; to move the bits, view one as integers"
-            ))),
-            None => Ok(()),
-        }
-    }
-
     /// `is_kept` says that the plan may run after this call.
     fn plan(self, py: Python, is_kept: bool) -> PyResult<Plan> {
         let ([src, dst], options) = (self.pools, options(self.route, self.max_sms)?);
@@ -200,7 +182,10 @@ impl Call<'_, '_> {
             PyResult::Ok(ids)
         });
         let (from, to, gpu) = (from?, to?, self.gpu(py, gpu_of_ids)?);
-        let mut transfer = (self.describe)(&src.on(py, gpu)?, &dst.on(py, gpu)?, from, to);
+        let mut transfer = (self.describe)(&src.own, &dst.own, from, to);
+        if src.gpu.or(dst.gpu).is_none() {
+            transfer = transfer.on(&gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?);
+        }
 
         let names = ["layers", "src_layers", "dst_layers", "src_heads", "dst_heads"];
         let setters = [
@@ -225,15 +210,11 @@ impl Call<'_, '_> {
         transfer = if self.in_place { transfer.in_place() } else { transfer };
 
         let plan = py.detach(|| transfer.plan(&options)).map_err(raise)?;
-        self.check_types()?;
         Ok(Plan {
-            plan,
-            gpu,
-            read,
-            written: dst.owners.clone(),
             first_layer,
             is_on_host: src.gpu.or(dst.gpu).is_none(),
             stream: self.stream.cloned().map(Held::new),
+            ..Plan::new(plan, read, dst.owners.clone())
         })
     }
 }

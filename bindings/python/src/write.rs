@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dlpack_ffi::DLDataTypeCode;
-use kvferry::{Element, Fp8, NewTokens, Scale};
+use kvferry::{NewTokens, Scale};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -12,8 +12,9 @@ use crate::array::{Array, place};
 use crate::errors::{natural, raise};
 use crate::ids::ids;
 use crate::owner::Owner;
+use crate::plan::Plan;
 use crate::pool::Pool;
-use crate::work::{Plan, Work};
+use crate::work::Work;
 
 /// The arguments are those of `kvferry.write`.
 #[pyfunction]
@@ -33,69 +34,27 @@ pub fn write<'py>(
         .gpu
         .ok_or_else(|| PyValueError::new_err("the pool is on the host, but must be on a GPU"))?;
     pool.owners.iter().try_for_each(|owner| owner.check(py))?;
-    let own = pool.on(py, Some(gpu))?;
-    let stored_bytes = own.layer_shape(layer, 0).map_err(raise)?.element_bytes;
-    let mut inputs = Inputs { pool, stored_bytes, gpu, owners: Vec::new() };
-    let (keys, conversion) = inputs.tokens("k", k, ("k_scale", k_scale))?;
-    let values = match v.map(|v| inputs.tokens("v", v, ("v_scale", v_scale))).transpose()? {
-        Some((_, other)) if other != conversion => {
-            return Err(PyTypeError::new_err("v and k differ in type; convert one"));
-        }
-        None if v_scale.is_some() => {
-            return Err(PyValueError::new_err("v_scale is given, but v is None"));
-        }
-        values => values.map(|(values, _)| values),
-    };
+    if v.is_none() && v_scale.is_some() {
+        return Err(PyValueError::new_err("v_scale is given, but v is None"));
+    }
+    let mut inputs = Inputs { gpu, owners: Vec::new() };
+    let keys = inputs.tokens("k", k, ("k_scale", k_scale))?;
+    let values = v.map(|v| inputs.tokens("v", v, ("v_scale", v_scale))).transpose()?;
     let (ids, table) = ids("slots", slots)?;
     table.into_iter().try_for_each(|table| inputs.keep("slots", table, slots))?;
 
-    let write = kvferry::write(&own, layer, keys, values, ids);
-    let write = conversion.into_iter().fold(write, |write, (from, to)| write.converting(from, to));
-    let plan = Plan::new(py.detach(|| write.plan()).map_err(raise)?, Some(gpu), inputs.owners);
-    Plan { written: pool.owners.clone(), ..plan }.submit(py, stream)
-}
-
-type Conversion = Option<(Element, Fp8)>;
-
-/// What must be done to elements of the type `found` for a layer whose own have `stored_bytes`.
-fn conversion(
-    name: &str,
-    found: Option<String>,
-    pool: &Pool,
-    stored_bytes: usize,
-) -> PyResult<Conversion> {
-    let stored =
-        pool.types.iter().filter(|(name, bytes)| name.contains("float") && *bytes == stored_bytes);
-    let stored = Vec::from_iter(stored.map(|(name, _)| name.as_str()));
-    let from = match found.as_deref() {
-        Some(found) if stored.contains(&found) => return Ok(None),
-        Some("float16") => Some(Element::F16),
-        Some("bfloat16") => Some(Element::Bf16),
-        Some("float32") => Some(Element::F32),
-        _ => None,
-    };
-    let remedy = match (from, &stored[..]) {
-        (Some(from), ["float8_e4m3fn"]) => return Ok(Some((from, Fp8::E4M3))),
-        (Some(from), ["float8_e5m2"]) => return Ok(Some((from, Fp8::E5M2))),
-        (Some(_), []) if stored_bytes == 1 => {
-            "bytes; make the pool from views of it as float8_e4m3fn or float8_e5m2".into()
-        }
-        (_, []) => return Ok(None),
-        _ => format!("{}; convert {name}", stored.join(" or ")),
-    };
-    let found = found.unwrap_or("another type".into());
-    Err(PyTypeError::new_err(format!("{name} holds {found}, but the layer holds {remedy}")))
+    let plan =
+        py.detach(|| kvferry::write(&pool.own, layer, keys, values, ids).plan()).map_err(raise)?;
+    Plan::new(plan, inputs.owners, pool.owners.clone()).submit(py, stream)
 }
 
 /// The arrays that the kernel reads.
-struct Inputs<'a> {
-    pool: &'a Pool,
-    stored_bytes: usize,
+struct Inputs {
     gpu: usize,
     owners: Vec<Arc<Owner>>,
 }
 
-impl Inputs<'_> {
+impl Inputs {
     fn keep(&mut self, name: &str, array: Array, given: Object) -> PyResult<()> {
         if array.gpu != Some(self.gpu) {
             let (found, gpu) = (place(array.gpu), self.gpu);
@@ -112,7 +71,7 @@ impl Inputs<'_> {
         name: &str,
         given: Object,
         scale: (&str, Option<Object>),
-    ) -> PyResult<(NewTokens<'static>, Conversion)> {
+    ) -> PyResult<NewTokens<'static>> {
         let array = Array::new(name, given)?;
         let (extents, strides) = match (&array.extents[..], &array.strides[..]) {
             (&[tokens, heads, dim], &[a, b, c]) => ([tokens, heads, dim], [a, b, c]),
@@ -126,10 +85,10 @@ impl Inputs<'_> {
         // SAFETY: an owner keeps the array until the work is done.
         let tokens = NewTokens::new(unsafe { array.memory() }, extents, array.element_bytes)
             .strides(strides);
-        let conversion = conversion(name, array.type_name(given)?, self.pool, self.stored_bytes)?;
+        let tokens = tokens.element(array.element(given)?);
         self.keep(name, array, given)?;
         let scale = scale.1.map(|given| self.scale(scale.0, given)).transpose()?;
-        Ok((scale.into_iter().fold(tokens, NewTokens::scale), conversion))
+        Ok(scale.into_iter().fold(tokens, NewTokens::scale))
     }
 
     fn scale(&mut self, name: &str, given: Object) -> PyResult<Scale<'static>> {
@@ -147,8 +106,7 @@ pub fn scale(name: &str, given: Object) -> PyResult<(Scale<'static>, Option<Arra
             |_| PyTypeError::new_err(format!("{name} must be a number, or float32 on the GPU"));
         return given.extract().map(|value| (Scale::Value(value), None)).map_err(refuse);
     };
-    let is_f32 = (DLDataTypeCode(array.element.code.into()), array.element_bytes)
-        == (DLDataTypeCode::kDLFloat, 4);
+    let is_f32 = (array.code(), array.element_bytes) == (DLDataTypeCode::kDLFloat, 4);
     if !is_f32 || !array.is_contiguous() {
         return Err(PyTypeError::new_err(format!(
             "{name} is on the GPU, so must be contiguous float32"

@@ -96,6 +96,7 @@ def test_host_arrays_are_refused():
         kvferry.conv2d(*np.zeros((2, 1, 1, 1, 1), np.float16))
 
 
-def test_groups_in_pytorchs_position_are_pointed_out():
-    with pytest.raises(TypeError, match="pass groups= by name"):
-        kvferry.conv2d(*np.zeros((2, 1, 1, 1, 1), np.float16), None, 1, 0, 1, 8)
+def test_groups_are_in_pytorchs_position(torch):
+    x, w = (torch.randn(8, size, 5, 5, device="cuda").half() for size in (8, 1))
+    x, w = (each.contiguous(memory_format=torch.channels_last) for each in (x, w))
+    assert kvferry.conv2d(x, w, None, 1, 0, 1, 8).equal(kvferry.conv2d(x, w, groups=8))

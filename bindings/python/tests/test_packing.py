@@ -191,13 +191,13 @@ def test_types_are_checked():
         pack(halves, "lossless")
     with pytest.raises(TypeError, match="the pool holds float32, but must hold just bfloat16"):
         pack(halves.astype(np.float32), "int8")
-    with pytest.raises(TypeError, match="holds float16 and int16, but must hold just"):
+    with pytest.raises(TypeError, match="holds several types"):
         kvferry.Pool(
             [halves[:, 0], halves.view(np.int16)[:, 0].copy()], "block kv token head dim"
         ).block_bytes("int8")
-    with pytest.raises(TypeError, match="holds float16 and the destination bfloat16"):
+    with pytest.raises(TypeError, match="destination holds bf16, but must hold f16"):
         unpack(pack(halves, "int8")[0], halves.astype(BF16))
-    with pytest.raises(TypeError, match="holds float16 and the destination int16"):
+    with pytest.raises(TypeError, match="holds 16-bit integers, but must hold f16"):
         unpack(pack(halves, "int8")[0], halves.view(np.int16))
 
 

@@ -165,11 +165,24 @@ def test_two_float_types_are_refused_but_integers_carry_any_bits():
     src, dst = np.full((1, 8), -0.92, np.float16), np.zeros((1, 8), ml_dtypes.bfloat16)
     pools = [kvferry.Pool(array, "block dim") for array in (src, dst, dst.view(np.uint16))]
     for source in (pools[0], kvferry.Pool.like(pools[0], buffer=src)):
-        with pytest.raises(TypeError, match="holds float16 and the destination bfloat16"):
+        with pytest.raises(TypeError, match="destination holds bf16, but must hold f16"):
             kvferry.transfer(source, pools[1], [0], [0])
     assert not dst.any()
     kvferry.transfer(pools[0], pools[2], [0], [0])
     assert dst.tobytes() == src.tobytes()
+
+
+def test_the_types_of_each_layer_must_match():
+    ml_dtypes = pytest.importorskip("ml_dtypes", reason="NOT RUN: ml_dtypes is not installed")
+    types = [np.float16, ml_dtypes.bfloat16]
+    src, dst = [np.ones((1, 8), own) for own in types], [np.zeros((1, 8), own) for own in types]
+    mixed, swapped = kvferry.Pool(src, "block dim"), kvferry.Pool(dst[::-1], "block dim")
+    for source in (mixed, kvferry.Pool.like(mixed)):
+        with pytest.raises(TypeError, match="layer 0 of the destination holds bf16"):
+            kvferry.transfer(source, swapped, [0], [0])
+    assert not any(layer.any() for layer in dst)
+    kvferry.transfer(mixed, swapped, [0], [0], src_layers=0, dst_layers=1)
+    assert dst[0].all() and mixed.dtype is None
 
 
 def test_a_null_block_and_compaction_in_place():

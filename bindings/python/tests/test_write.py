@@ -32,7 +32,7 @@ def test_bad_arguments_are_named(gpu):
         (IndexError, "the layer is 1", (pool, 1, k, k, [0])),
         (ValueError, "k is on the host", (pool, 0, np.ones((1, 1, 16), np.float16), k, [0])),
         (ValueError, r"v has the shape \[2, 1, 4, 32\]", (pool, 0, k, layer, [0])),
-        (TypeError, "v holds float32, but the layer holds float16", (pool, 0, k, wide, [0])),
+        (TypeError, "v holds f32, but must hold f16", (pool, 0, k, wide, [0])),
         (TypeError, "views of it as float8_e4m3fn", (as_bytes, 0, k, k, [0])),
         (ValueError, "k_scale is given", (pool, 0, k, k, [0], 2.0)),
         (TypeError, "v_scale must be a number", (pool, 0, k, k, [0], None, "2")),
@@ -77,6 +77,22 @@ def test_a_compiled_write_is_seen_by_what_follows(torch, mode):
         x, slots = torch.randint(9, (5, 2, 64)).half().cuda(), torch.randperm(64)[:5].cuda()
         assert compiled(x, slots).equal(eager(x, slots))
         assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize(
+    "options", [{"backend": "aot_eager"}, {"mode": "reduce-overhead"}], ids=["eager", "graphs"]
+)
+def test_a_bad_slot_in_a_compiled_write_fails_the_next_call(torch, options):
+    layers, step = step_of(torch, "cuda")
+    for layer in layers:
+        torch._dynamo.mark_static_address(layer)
+    compiled, x = torch.compile(step, fullgraph=True, **options), torch.ones(1, 2, 64).half().cuda()
+    for slot in (1, 2, 3, 99):
+        compiled(x, torch.tensor([slot], device="cuda"))
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="was not checked: .* is 99"):
+        step(x, [0])
+    step(x, [0])
 
 
 def test_a_write_is_traced_as_a_change_of_its_layer():

@@ -7,7 +7,7 @@ mod tests;
 use self::planner::Checked;
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::span;
-use crate::transfer::component::Component;
+use crate::pool::component::Component;
 use crate::{Attention, Axis, Device, Error, Memory, Plan, Pool, Result, Tokens};
 
 impl<'a> Attention<'a> {

@@ -83,7 +83,7 @@ fn padded_tensors_and_options_reach_the_kernel() {
     let other = other.diagonal(Diagonal::TopLeft).log_sum_exp(vast(5));
     let computation = plan(other.clone(), AMPERE).unwrap();
     assert!(computation.program.launches[0].entry.name.ends_with("_bf16"));
-    assert!(computation.summary.contains("72 bf16") && computation.program.is_indirect);
+    assert!(computation.summary.contains("72 bf16"));
     assert_eq!(
         ["Q", "the log-sum-exp"].map(|name| length_of(&computation, name)),
         [648_000, 18_000]
@@ -217,7 +217,7 @@ fn a_packed_mask_fills_its_workspace() {
     assert_eq!([packed.bits, packed.flags], [address(4) + 16, address(4) + 16 + TILES * 1024]);
     assert_eq!([packed.row_tiles.get(), packed.key_tiles.get(), prepare.grid.blocks], [4, 3, 36]);
     assert_eq!([dense.address, dense.batch, dense.row, dense.key], [address(5), 90_000, 600, 2]);
-    let dense = told(masked(DenseMask::bytes(vast(5)).strides([0, 320])), AMPERE).0.dense;
+    let dense = told(masked(DenseMask::bytes(vast(5)).strides([0, 0, 320])), AMPERE).0.dense;
     assert_eq!([dense.batch, dense.row, dense.key], [0, 320, 1]);
 }
 
@@ -267,7 +267,7 @@ fn the_lengths_and_the_features_choose_the_kernels() {
             attention(shape).fp8_cache(crate::Fp8::E4M3, 1.0, 1.0),
             "decode_128_fp8 attention_merge".into(),
         ),
-        (attention(shape).mask(DenseMask::bytes(vast(5)).for_each_head([0, 8, 0])), decode.into()),
+        (attention(shape).mask(DenseMask::bytes(vast(5)).strides([0, 8, 0])), decode.into()),
         (packed(8, 2000), decode.into()),
         (packed(500, 4), decode.into()),
         (packed(500, 2000), format!("{mixed} {decode}")),

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::common::element::{BF16, F16, F32};
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::conv::direct::Patch;
-use kvferry_kernels::conv::{BF16, Cast, F16, F32, HopperParams, Params, Sum, Tiling};
+use kvferry_kernels::conv::{Cast, HopperParams, Params, Sum, Tiling};
 
 use super::planner::{self, cast};
 use crate::exec::compute::Computation;

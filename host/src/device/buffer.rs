@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::driver::{DeviceMemory, HostMemory};
+use crate::driver::{DeviceMemory, Executable, HostMemory};
 use crate::error::check_range;
 use crate::{Device, Error, Memory, Result};
 
@@ -77,8 +77,10 @@ impl Device {
     pub fn alloc(&self, len: usize) -> Result<DeviceBuffer> {
         let gpu = self.gpu()?;
         let allocation = DeviceMemory::new(gpu.context(), len)?;
-        // SAFETY: the allocation holds `len` bytes, and this waits for them to be written.
-        gpu.run_to_end(|stream| unsafe { stream.zero(allocation.address, len) })?;
+        // SAFETY: the allocation holds `len` bytes and at least one, and this waits for them to be written.
+        gpu.run_to_end(|stream| unsafe {
+            Executable::run_once(stream, |stream| stream.zero(allocation.address, len.max(1)))
+        })?;
         Ok(DeviceBuffer { allocation, len, gpu: gpu.context().ordinal })
     }
 

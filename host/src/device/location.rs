@@ -25,11 +25,13 @@ impl Location {
         Self { kinds: MemoryKinds::DEVICE, ..Self::default() }
     }
 
-    /// Checks all of `parts`, which `name` names by number.
+    /// Checks all of `parts`. Given a part's number, `name` names it and `axes` gives the extents
+    /// and byte strides of what is used of it.
     pub fn of(
         context: Option<Context>,
         parts: &[Memory],
         name: impl Fn(usize) -> String,
+        axes: impl Fn(usize) -> Vec<(u64, u64)>,
     ) -> Result<(Self, Vec<Base>)> {
         let (mut pointers, mut kinds) = (PointerInfo::new(context), MemoryKinds::default());
         let (mut has_holes, mut bases) = (false, Vec::with_capacity(parts.len()));
@@ -39,7 +41,15 @@ impl Location {
             part.check_reachable(&what, context.is_some())?;
             if bytes != 0 {
                 check_addresses(&what, address, bytes)?;
-                let (kind, hole) = pointers.add_reserved(&what, address, bytes, part.gpu())?;
+                let (mut kind, hole) = pointers.add_reserved(&what, address, bytes, part.gpu())?;
+                let mut is_whole = pointers.is_mapped_whole(address, bytes);
+                if kind.has(MemoryKinds::PAGEABLE) && context.is_some() {
+                    let mut axes = axes(index);
+                    axes.sort_unstable_by_key(|&(_, stride)| std::cmp::Reverse(stride));
+                    if let Some(pinned) = pinned_kinds(&mut pointers, address, address, &axes)? {
+                        (kind, is_whole) = (pinned.and(MemoryKinds::IN_STRIPS), true);
+                    }
+                }
                 let is_first = kinds == MemoryKinds::default();
                 if !is_first && (kind == MemoryKinds::DEVICE) != (kinds == MemoryKinds::DEVICE) {
                     let [found, expected] = [kind, kinds].map(|kind| format!("{kind} memory"));
@@ -47,7 +57,7 @@ impl Location {
                 }
                 (kinds, has_holes) = (kinds.and(kind), has_holes || hole.is_some());
                 // A kernel needs one base for the whole part; without it, the part is as good as pageable.
-                if !pointers.is_mapped_whole(address, bytes) {
+                if !is_whole {
                     kinds = kinds.and(MemoryKinds::PAGEABLE);
                 }
             }
@@ -57,6 +67,36 @@ impl Location {
         // The planner may join runs of different parts, so every region's ends are boundaries.
         Ok((Self { kinds, boundaries: Arc::new(pointers.edges()), has_holes }, bases))
     }
+}
+
+/// The kinds of the bytes that `axes` reach from `start`, if they are all pinned and kernels see
+/// them where they see the part's `first` byte. The gaps between them may be anything.
+fn pinned_kinds(
+    pointers: &mut PointerInfo,
+    first: u64,
+    start: u64,
+    axes: &[(u64, u64)],
+) -> Result<Option<MemoryKinds>> {
+    let reach = axes.iter().map(|(extent, stride)| (extent - 1) * stride).sum::<u64>() + 1;
+    let kinds = pointers.add("a part", start, reach, None)?;
+    if !kinds.has(MemoryKinds::PAGEABLE.and(MemoryKinds::DEVICE)) {
+        let distance = pointers.kernel_address(start).wrapping_sub(pointers.kernel_address(first));
+        return Ok(
+            (distance == start - first && pointers.is_mapped_whole(start, reach)).then_some(kinds)
+        );
+    }
+    let bytes = axes.iter().fold(1u64, |bytes, (extent, _)| bytes.saturating_mul(*extent));
+    let Some(((extent, stride), inner)) = axes.split_first().filter(|_| bytes < reach) else {
+        return Ok(None);
+    };
+    let mut all = MemoryKinds::default();
+    for step in 0..*extent {
+        match pinned_kinds(pointers, first, start + step * stride, inner)? {
+            Some(kinds) => all = all.and(kinds),
+            None => return Ok(None),
+        }
+    }
+    Ok(Some(all))
 }
 
 /// Host addresses, each with the end of its registration if it has one. They show whether memory

@@ -1,13 +1,13 @@
 //! The handle from which everything else is made.
 
 pub mod buffer;
-pub mod keep_alive;
 mod link;
 pub mod location;
 mod modules;
 pub mod pointer_info;
 pub mod staging_buffers;
 pub mod state;
+pub mod streams;
 pub mod table_pool;
 
 use std::ffi::c_void;
@@ -16,7 +16,7 @@ use std::fmt;
 use self::state::Gpu;
 use crate::driver::{self, Context};
 use crate::types::launch::Hardware;
-use crate::{DeviceInfo, Error, Event, Result, Stream};
+use crate::{DeviceInfo, Error, Event, Options, Result, Stream};
 
 /// Choices for [`Device::open_with`].
 #[derive(Clone, Debug, Default)]
@@ -105,12 +105,9 @@ impl Device {
     }
 
     /// The newest architecture that the kernels in use were built for; `None` for the CPU.
+    #[doc(hidden)]
     pub fn kernel_build(&self) -> Option<&'static str> {
-        self.hardware().map(|hardware| match hardware {
-            Hardware { has_wgmma: true, .. } => "sm_90a",
-            Hardware { has_bulk: true, .. } => "sm_90",
-            _ => "sm_80",
-        })
+        self.hardware().map(Hardware::kernel_build)
     }
 
     /// The device memory that is free now.
@@ -118,14 +115,25 @@ impl Device {
         self.gpu()?.context().free_bytes()
     }
 
-    /// Frees the table and staging memory that no plan or graph holds, once its work is done.
+    /// Allocates all the staging memory that plans with these options share, which transfers would
+    /// otherwise do as they need it. An engine calls this before it gives the rest to its cache.
+    pub fn reserve_staging(&self, options: &Options) -> Result<()> {
+        options.check()?;
+        let Some(gpu) = self.gpu else { return Ok(()) };
+        gpu.shared.staging.reserve(gpu.context(), options.staging_buffer_bytes())
+    }
+
+    /// Frees the shared staging memory, once its work is done, and the table memory that no plan,
+    /// graph or unfinished work holds.
     pub fn release_scratch(&self) -> Result<()> {
-        keep_alive::sweep(true);
-        self.gpu.map_or(Ok(()), |gpu| {
-            gpu.shared.staging.clear();
-            gpu.shared.dma_queues.iter().for_each(link::DmaQueue::clear);
-            gpu.shared.table_pool.clear()
-        })
+        let freed = self.gpu.map_or(Ok(()), |gpu| gpu.shared.staging.clear());
+        streams::sweep(true);
+        if let Some(Gpu { shared, .. }) = self.gpu {
+            shared.queued_dmas.clear();
+            shared.table_pool.clear();
+        }
+        Event::destroy_spare();
+        freed
     }
 
     /// Loads the kernels that move blocks and tokens, which the first plan to need each would do.
@@ -133,12 +141,12 @@ impl Device {
     /// Loading a kernel waits for every stream of the GPU, so an engine calls this as it starts.
     /// To load a codec's kernels, plan a transfer to a packed pool and one from it.
     pub fn load_kernels(&self) -> Result<()> {
-        use kvferry_kernels::movement::{PAIRS, STRIDED, STRIDED_BY_LINES};
+        use kvferry_kernels::movement::{INLINE_U64S, PAIRS, STRIDED, STRIDED_BY_LINES};
         // Tables are uploaded as a pair.
-        let entries = [STRIDED.inline, STRIDED.indirect, STRIDED_BY_LINES, PAIRS.inline];
-        self.gpu.map_or(Ok(()), |gpu| {
-            entries.into_iter().try_for_each(|entry| gpu.function(entry).map(drop))
-        })
+        let inline =
+            [STRIDED.inline(INLINE_U64S[0]), STRIDED.inline(INLINE_U64S[1]), PAIRS.inline(2)];
+        let mut entries = inline.into_iter().flatten().chain([STRIDED, STRIDED_BY_LINES]);
+        self.gpu.map_or(Ok(()), |gpu| entries.try_for_each(|entry| gpu.function(entry).map(drop)))
     }
 
     /// A new stream, which does not synchronise with the legacy one.
@@ -173,12 +181,12 @@ impl Device {
 
     /// An event for ordering work.
     pub fn event(&self) -> Result<Event> {
-        Event::new(self.gpu()?.context())
+        Event::new(self.gpu()?.context(), false)
     }
 
     /// An event that also takes the time, which makes it slower to record.
     pub fn timed_event(&self) -> Result<Event> {
-        Event::timed(self.gpu()?.context())
+        Event::new(self.gpu()?.context(), true)
     }
 
     pub(crate) fn gpu(&self) -> Result<Gpu> {

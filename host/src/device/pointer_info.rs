@@ -1,5 +1,6 @@
 //! Finds out where the memory of some work lies, asking the driver once for each mapping.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
@@ -44,7 +45,7 @@ pub struct PointerInfo {
     /// `None` without a GPU, where everything is ordinary host memory.
     context: Option<Context>,
     by_start: BTreeMap<u64, Region>,
-    pub boundaries: Boundaries,
+    boundaries: Boundaries,
 }
 
 impl PointerInfo {
@@ -188,12 +189,12 @@ impl PointerInfo {
     }
 
     /// `runs`, which have been added, at the addresses that kernels use.
-    pub fn as_kernels_see(&self, runs: Vec<Run>) -> Vec<Run> {
+    pub fn as_kernels_see<'a>(&self, runs: &'a [Run]) -> Cow<'a, [Run]> {
         if self.by_start.values().all(|region| region.kernel_offset == 0) {
-            return runs;
+            return runs.into();
         }
         let mut translated = Vec::with_capacity(runs.len());
-        for run in runs {
+        for &run in runs {
             split(run, [&self.boundaries; 2], |Run { src, dst, bytes }| {
                 translated.push(Run {
                     src: self.kernel_address(src),
@@ -202,7 +203,7 @@ impl PointerInfo {
                 });
             });
         }
-        translated
+        translated.into()
     }
 
     /// The address at which a kernel finds `address`, which has been added.

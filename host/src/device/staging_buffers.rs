@@ -1,11 +1,13 @@
-//! Staging memory: two device buffers, of which one fills while the other drains.
+//! Staging memory: two buffers, of which one fills while the other drains.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use crate::driver::{Context, DeviceMemory, HostMemory};
-use crate::{Event, Result, Stream};
+use super::streams::Branch;
+use crate::driver::{Context, DeviceMemory, HostMemory, OUT_OF_MEMORY};
+use crate::tuning::PINNED_BUFFER_BYTES;
+use crate::{Error, Event, Result, Stream};
 
 pub struct Buffer {
     pub address: u64,
@@ -17,29 +19,48 @@ pub struct StagingBuffers {
     pub buffers: [Buffer; 2],
     pub buffer_bytes: u64,
     /// Runs the gathers and scatters, ahead of other streams' waiting blocks.
-    pub kernels: Stream,
-    /// Forks that stream from the caller's, and joins it again.
-    pub fork_event: Event,
-    /// The handle of the caller's stream that used them last.
+    pub kernels: Branch,
+    /// The key of the caller's stream that used them last.
     last_stream: usize,
-    _memory: DeviceMemory,
+    _memory: Box<dyn Send + Sync>,
+}
+
+/// What a run can use.
+#[derive(Clone)]
+pub struct Wanted {
+    /// The size of each buffer. The largest is tried first.
+    pub bytes: RangeInclusive<u64>,
+    pub is_pinned: bool,
 }
 
 impl StagingBuffers {
-    pub fn new(context: Context, buffer_bytes: u64) -> Result<Self> {
-        let second = buffer_bytes.next_multiple_of(256);
-        let memory = DeviceMemory::new(context, (second + buffer_bytes) as usize)?;
-        let buffer = |offset| {
-            Result::Ok(Buffer {
-                address: memory.address + offset,
-                filled: Event::new(context)?,
-                drained: Event::new(context)?,
-            })
+    pub fn new(context: Context, wanted: &Wanted) -> Result<Self> {
+        let (least, mut buffer_bytes) = wanted.bytes.clone().into_inner();
+        let allocate = |bytes: u64| -> Result<(u64, Box<dyn Send + Sync>)> {
+            let both = (bytes.next_multiple_of(256) + bytes) as usize;
+            match wanted.is_pinned {
+                true => HostMemory::new(context, both).map(|own| (own.address, Box::new(own) as _)),
+                false => {
+                    DeviceMemory::new(context, both).map(|own| (own.address, Box::new(own) as _))
+                }
+            }
         };
+        let (start, memory) = loop {
+            match allocate(buffer_bytes) {
+                // A long step down leaves some memory for the engine.
+                Err(error)
+                    if error.driver_code() == Some(OUT_OF_MEMORY) && buffer_bytes > least =>
+                {
+                    buffer_bytes = least.max(buffer_bytes / 4);
+                }
+                allocated => break allocated?,
+            }
+        };
+        let event = || Event::new(context, false);
+        let buffer = |address| Result::Ok(Buffer { address, filled: event()?, drained: event()? });
         Ok(Self {
-            buffers: [buffer(0)?, buffer(second)?],
-            kernels: Stream::urgent(context)?,
-            fork_event: Event::new(context)?,
+            buffers: [buffer(start)?, buffer(start + buffer_bytes.next_multiple_of(256))?],
+            kernels: Branch { stream: Stream::urgent(context)?, event: event()? },
             buffer_bytes,
             last_stream: 0,
             _memory: memory,
@@ -49,105 +70,86 @@ impl StagingBuffers {
     fn is_idle(&self) -> Result<bool> {
         Ok(self.buffers[0].drained.is_done()? && self.buffers[1].drained.is_done()?)
     }
+
+    /// Frees them once their work is done. They must not be a graph's.
+    fn free(self) -> Result<()> {
+        self.buffers[0].drained.drain().and(self.buffers[1].drained.drain())
+    }
 }
 
+/// Buffers that one caller at a time queues work on.
 pub type Turn<'a> = MappedMutexGuard<'a, StagingBuffers>;
+type Slot = Mutex<Option<StagingBuffers>>;
 
-/// The buffers that plans share: a pair for each of two streams at a time.
+/// The buffers that a GPU's plans share. Each pair is made when it is first needed.
+#[derive(Default)]
 pub struct SharedStaging {
-    context: Context,
-    buffer_bytes: u64,
-    /// The second is made when it is first needed. Each is locked while work is queued on it.
-    pairs: [Mutex<Option<StagingBuffers>>; 2],
+    /// A pair for each of two streams at a time.
+    on_device: [Slot; 2],
+    /// For copies that CPU threads finish. Its users leave no work on it when they let go.
+    pinned: Slot,
 }
 
 impl SharedStaging {
-    /// A pair for which `stream` need not wait for any other, if there is one.
-    pub fn take(&self, stream: &Stream) -> Result<Option<Turn<'_>>> {
-        let handle = stream.as_raw() as usize;
-        let mut pairs = Vec::from_iter(self.pairs.iter().filter_map(Mutex::try_lock));
-        let is_own = |pair: &Option<StagingBuffers>| {
-            pair.as_ref().is_some_and(|pair| pair.last_stream == handle)
-        };
-        pairs.sort_by_key(|pair| (!is_own(pair), pair.is_none()));
-        for pair in pairs {
-            if is_own(&pair) || pair.as_ref().map_or(Ok(true), StagingBuffers::is_idle)? {
-                return self.turn(pair, stream).map(Some);
+    /// A pair for which `stream` need not wait for any other. If there is none, it gives one that
+    /// the stream has to wait for if it `may_wait`.
+    pub fn take(
+        &self,
+        stream: &Stream,
+        wanted: &Wanted,
+        may_wait: bool,
+    ) -> Result<Option<Turn<'_>>> {
+        if wanted.is_pinned {
+            let wanted = Wanted { bytes: *wanted.bytes.start()..=PINNED_BUFFER_BYTES, ..*wanted };
+            let turn = fitted(self.pinned.lock(), stream.context, &wanted);
+            return if may_wait { turn.map(Some) } else { unless_full(turn) };
+        }
+        let is_own = |pair: &StagingBuffers| pair.last_stream == stream.key();
+        let mut slots = Vec::from_iter(self.on_device.iter().filter_map(Mutex::try_lock));
+        slots.sort_by_key(|slot| slot.as_ref().map_or(2, |pair| u8::from(!is_own(pair))));
+        let mut turn = None;
+        for slot in slots {
+            if slot.as_ref().map_or(Ok(true), |pair| Ok(is_own(pair) || pair.is_idle()?))? {
+                turn = unless_full(fitted(slot, stream.context, wanted))?;
+                break;
             }
         }
-        Ok(None)
-    }
-
-    /// A pair that `stream` may have to wait for.
-    pub fn queue_for(&self, stream: &Stream) -> Result<Turn<'_>> {
-        self.turn(self.pairs[0].lock(), stream)
-    }
-
-    fn turn<'a>(
-        &self,
-        mut pair: MutexGuard<'a, Option<StagingBuffers>>,
-        stream: &Stream,
-    ) -> Result<Turn<'a>> {
-        let buffers =
-            pair.take().map_or_else(|| StagingBuffers::new(self.context, self.buffer_bytes), Ok)?;
-        let last_stream = stream.as_raw() as usize;
-        Ok(MutexGuard::map(pair, |pair| pair.insert(StagingBuffers { last_stream, ..buffers })))
-    }
-}
-
-impl Drop for SharedStaging {
-    fn drop(&mut self) {
-        let pairs = self.pairs.iter_mut().filter_map(|pair| pair.get_mut().as_ref());
-        for buffer in pairs.flat_map(|pair| &pair.buffers) {
-            let _ = buffer.drained.drain();
+        if turn.is_none() && may_wait {
+            turn = Some(fitted(self.on_device[0].lock(), stream.context, wanted)?);
         }
+        turn.iter_mut().for_each(|pair| pair.last_stream = stream.key());
+        Ok(turn)
+    }
+
+    /// Makes both pairs on the device now.
+    pub fn reserve(&self, context: Context, buffer_bytes: u64) -> Result<()> {
+        let wanted = Wanted { bytes: buffer_bytes..=buffer_bytes, is_pinned: false };
+        self.on_device.iter().try_for_each(|slot| fitted(slot.lock(), context, &wanted).map(drop))
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        let pairs =
+            self.on_device.iter().chain([&self.pinned]).filter_map(|slot| slot.lock().take());
+        pairs.map(StagingBuffers::free).fold(Ok(()), Result::and)
     }
 }
 
-/// Two buffers of pinned memory for copies that CPU threads finish, and an event for each.
-pub struct PinnedStaging {
-    pub memory: HostMemory,
-    pub events: [Event; 2],
+/// The pair in `slot`, made anew unless it has a size that is wanted.
+fn fitted<'a>(
+    mut slot: MutexGuard<'a, Option<StagingBuffers>>,
+    context: Context,
+    wanted: &Wanted,
+) -> Result<Turn<'a>> {
+    let unfit = slot.take_if(|pair| !wanted.bytes.contains(&pair.buffer_bytes));
+    unfit.map_or(Ok(()), StagingBuffers::free)?;
+    let pair = slot.take().map_or_else(|| StagingBuffers::new(context, wanted), Ok)?;
+    Ok(MutexGuard::map(slot, |slot| slot.insert(pair)))
 }
 
-impl PinnedStaging {
-    /// Large enough for several threads, and small enough to stay in the CPU's caches.
-    pub const BUFFER_BYTES: u64 = 16 << 20;
-}
-
-/// A GPU's staging memory.
-#[derive(Default)]
-pub struct StagingCache {
-    on_device: Mutex<Option<Arc<SharedStaging>>>,
-    pinned: Mutex<Option<PinnedStaging>>,
-}
-
-impl StagingCache {
-    pub fn get(&self, context: Context, buffer_bytes: u64) -> Result<Arc<SharedStaging>> {
-        let mut slot = self.on_device.lock();
-        // Let go first, so that a change of size does not hold both.
-        slot.take_if(|shared| shared.buffer_bytes != buffer_bytes);
-        if let Some(shared) = &*slot {
-            return Ok(shared.clone());
-        }
-        let pairs = [Some(StagingBuffers::new(context, buffer_bytes)?), None].map(Mutex::new);
-        Ok(slot.insert(Arc::new(SharedStaging { context, buffer_bytes, pairs })).clone())
-    }
-
-    /// The caller leaves no work on them when it lets go.
-    pub fn pinned(&self, context: Context) -> Result<MappedMutexGuard<'_, PinnedStaging>> {
-        let new = || {
-            let memory = HostMemory::new(context, 2 * PinnedStaging::BUFFER_BYTES as usize)?;
-            Ok(PinnedStaging { memory, events: [Event::new(context)?, Event::new(context)?] })
-        };
-        let mut slot = self.pinned.lock();
-        let staging = slot.take().map_or_else(new, Result::Ok)?;
-        Ok(MutexGuard::map(slot, |slot| slot.insert(staging)))
-    }
-
-    /// Frees what no plan holds. The rest stays, so that it is not made twice.
-    pub fn clear(&self) {
-        self.on_device.lock().take_if(|shared| Arc::strong_count(shared) == 1);
-        self.pinned.lock().take();
+/// Turns a lack of memory into `None`.
+pub fn unless_full<T>(allocated: Result<T>) -> Result<Option<T>> {
+    match allocated {
+        Err(Error::Driver { code: OUT_OF_MEMORY, call, .. }) if call.ends_with("Alloc") => Ok(None),
+        allocated => allocated.map(Some),
     }
 }

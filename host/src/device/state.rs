@@ -6,24 +6,21 @@ use parking_lot::Mutex;
 
 use kvferry_kernels::manifest::Entry;
 
-use super::link::DmaQueue;
+use super::link::QueuedDmas;
 use super::modules::{Modules, count_clusters};
-use super::staging_buffers::StagingCache;
-use super::table_pool::TablePool;
-use crate::driver::{Context, Function, then_wait};
+use super::staging_buffers::SharedStaging;
+use super::table_pool::{Block, TablePool};
+use crate::driver::{Context, Function, has_batch_copy, then_wait};
 use crate::types::launch::{Clusters, Hardware};
-use crate::{DeviceInfo, Event, Result, Stream};
+use crate::{DeviceInfo, Result, Stream};
 
 /// Lives until the process ends, because a caller's captured graph may too.
 pub struct Shared {
     pub context: Context,
     pub info: DeviceInfo,
-    pub table_pool: TablePool,
-    pub staging: StagingCache,
-    /// From the host, and to it.
-    pub dma_queues: [DmaQueue; 2],
-    /// Carries batches for the legacy stream, on which the driver refuses them.
-    pub side_stream: Mutex<(Stream, Event)>,
+    pub(super) table_pool: TablePool,
+    pub staging: SharedStaging,
+    pub queued_dmas: QueuedDmas,
     idle_streams: Mutex<Vec<Stream>>,
     modules: Modules,
     clusters: OnceLock<Clusters>,
@@ -48,10 +45,9 @@ impl Gpu {
                 &*opened.push_mut(Box::leak(Box::new(Shared {
                     context,
                     info,
-                    table_pool: TablePool::new(context),
-                    staging: StagingCache::default(),
-                    dma_queues: Default::default(),
-                    side_stream: Mutex::new((Stream::new(context)?, Event::new(context)?)),
+                    table_pool: TablePool::default(),
+                    staging: SharedStaging::default(),
+                    queued_dmas: QueuedDmas::default(),
                     idle_streams: Mutex::default(),
                     modules: Default::default(),
                     clusters: OnceLock::new(),
@@ -78,13 +74,18 @@ impl Gpu {
             has_bulk: self.is_tuned,
             has_wgmma: self.is_tuned && info.compute_capability == (9, 0),
             has_fast_link: info.has_host_atomics,
-            has_batch_copy: info.has_batch_copy,
+            has_batch_copy: has_batch_copy(),
             takes_host_pointers: info.takes_host_pointers,
         }
     }
 
     pub fn function(self, entry: Entry) -> Result<Function> {
         self.shared.modules.function(self.context(), entry, self.hardware())
+    }
+
+    /// A block of the table pool with room for `bytes`.
+    pub fn table_block(self, bytes: usize) -> Result<Block> {
+        self.shared.table_pool.acquire(self.context(), bytes)
     }
 
     /// Zeros unless Hopper's kernels are in use. The driver is asked once.

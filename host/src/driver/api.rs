@@ -16,6 +16,7 @@ pub type Handle = usize;
 pub type Callback = unsafe extern "C" fn(*mut c_void);
 
 pub const INVALID_VALUE: i32 = 1;
+pub const OUT_OF_MEMORY: i32 = 2;
 pub const NOT_INITIALIZED: i32 = 3;
 pub const NOT_READY: i32 = 600;
 pub const NOT_SUPPORTED: i32 = 801;
@@ -129,6 +130,12 @@ driver_api! {
             stream: Handle, status: *mut u32, id: *mut u64, graph: *mut Handle,
             dependencies: *mut c_void, dependency_count: *mut usize
         );
+        cuGraphCreate(graph: *mut Handle, flags: u32);
+        cuGraphAddKernelNode(
+            node: *mut Handle, graph: Handle, dependencies: *const Handle, dependency_count: usize,
+            params: *const c_void
+        );
+        cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, params: *const c_void);
         cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
         cuGraphLaunch(executable: Handle, stream: Handle);
         cuGraphDestroy(graph: Handle);

@@ -5,12 +5,29 @@ use std::cell::Cell;
 use super::api::{self, Handle};
 use super::forward::through_cust;
 use super::info::DeviceInfo;
+use super::stream::PER_THREAD;
 use crate::error::check_range;
 use crate::{Error, Result};
 
 const NO_DEVICE: i32 = 100;
 const STUB_LIBRARY: i32 = 34;
 const RELAXED_CAPTURE: u32 = 2;
+
+thread_local! {
+    /// The context that a call further up this thread's stack has made current, or 0.
+    static ENTERED: Cell<Handle> = const { Cell::new(0) };
+    /// Whether such a call has switched to the relaxed capture mode.
+    static IS_RELAXED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs its closure when it is dropped, even by a panic.
+struct Finally<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
 
 /// Retained until the process ends, as the CUDA runtime does, so it outlives every handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +85,6 @@ impl Context {
     /// # Safety
     /// `stream` is alive.
     pub unsafe fn of_stream(stream: Handle) -> Result<Option<Self>> {
-        /// 0 and 1 name the legacy stream, and this the thread's own.
-        const PER_THREAD: Handle = 2;
         if stream <= PER_THREAD {
             return Self::current();
         }
@@ -81,23 +96,22 @@ impl Context {
 
     /// Runs `call` in this context, then puts the thread's own back.
     pub fn with<T>(self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        struct Pop;
-        impl Drop for Pop {
-            fn drop(&mut self) {
-                // SAFETY: the pointer is to a temporary, and this undoes the push below.
-                let _ = unsafe { api::cuCtxPopCurrent_v2(&mut 0) };
-            }
+        if ENTERED.get() == self.raw {
+            return call();
         }
-
         let mut current = 0;
         // SAFETY: the pointer is to a local.
         unsafe { api::cuCtxGetCurrent(&mut current) }?;
-        if current == self.raw {
-            return call();
+        if current != self.raw {
+            // SAFETY: the context is never released.
+            unsafe { api::cuCtxPushCurrent_v2(self.raw) }?;
         }
-        // SAFETY: the context is never released.
-        unsafe { api::cuCtxPushCurrent_v2(self.raw) }?;
-        let _pop = Pop;
+        let outer = ENTERED.replace(self.raw);
+        let _leave = Finally(|| {
+            ENTERED.set(outer);
+            // SAFETY: the pointer is to a temporary, and this undoes the push above.
+            let _ = (current != self.raw).then(|| unsafe { api::cuCtxPopCurrent_v2(&mut 0) });
+        });
         call()
     }
 
@@ -130,20 +144,30 @@ impl Context {
     }
 }
 
-fn in_relaxed_mode<T>(call: impl FnOnce() -> T) -> Result<T> {
+/// In this mode, a call that frees or waits does not break a capture under way.
+pub fn in_relaxed_mode<T>(call: impl FnOnce() -> T) -> Result<T> {
+    if IS_RELAXED.get() {
+        return Ok(call());
+    }
     let mut mode = RELAXED_CAPTURE;
     // SAFETY: the pointer is to a local.
     let mut exchange = || unsafe { api::cuThreadExchangeStreamCaptureMode(&mut mode) };
     exchange()?;
-    let result = call();
-    // Failing here would lose what `call` has made.
-    let _ = exchange();
-    Ok(result)
+    IS_RELAXED.set(true);
+    let _leave = Finally(|| {
+        IS_RELAXED.set(false);
+        // Failing here would lose what `call` has made.
+        let _ = exchange();
+    });
+    Ok(call())
 }
 
 /// Their callers cannot tell when `owners` go, and one that frees memory would break a capture.
-pub fn drop_beside_capture(owners: Vec<Box<dyn Send>>) {
+pub fn drop_beside_capture<T>(owners: Vec<T>) {
     if !owners.is_empty() {
+        // An owner's drop is foreign code, which may change the current context.
+        let outer = ENTERED.replace(0);
+        let _leave = Finally(|| ENTERED.set(outer));
         let _ = in_relaxed_mode(|| drop(owners));
     }
 }

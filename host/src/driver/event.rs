@@ -2,40 +2,61 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::Context;
 use super::api::{self, Handle};
 use crate::Result;
 
 const DISABLE_TIMING: u32 = 2;
+const MAX_SPARE: usize = 1024;
+
+/// Events that wait to be used again, since making one takes a tenth of a small transfer's time.
+static SPARE: Mutex<Vec<Event>> = Mutex::new(Vec::new());
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    Destroyed,
+    Reused,
+    LeftToItsOwner,
+}
 
 /// A point in a stream's work, set by [`Stream::record`](super::Stream::record).
 #[derive(Debug)]
 pub struct Event {
     pub(crate) context: Context,
     pub(super) raw: Handle,
-    is_owned: bool,
+    is_timed: bool,
+    fate: Fate,
 }
 
 impl Event {
-    pub(crate) fn new(context: Context) -> Result<Self> {
-        Self::with_flags(context, DISABLE_TIMING)
-    }
-
-    pub(crate) fn timed(context: Context) -> Result<Self> {
-        Self::with_flags(context, 0)
-    }
-
-    fn with_flags(context: Context, flags: u32) -> Result<Self> {
-        let mut raw = 0;
+    pub(crate) fn new(context: Context, is_timed: bool) -> Result<Self> {
+        let (mut raw, flags) = (0, if is_timed { 0 } else { DISABLE_TIMING });
         // SAFETY: the pointer is to a local.
         context.with(|| unsafe { api::cuEventCreate(&mut raw, flags) })?;
-        Ok(Self { context, raw, is_owned: true })
+        Ok(Self { context, raw, is_timed, fate: Fate::Destroyed })
+    }
+
+    /// An event that may have been used before, and so means nothing until it is recorded.
+    pub(crate) fn reused(context: Context, is_timed: bool) -> Result<Self> {
+        let mut spare = SPARE.lock();
+        let suits = |event: &Self| (event.context, event.is_timed) == (context, is_timed);
+        let found = spare.iter().rposition(suits).map(|index| spare.swap_remove(index));
+        drop(spare);
+        let mut event = found.map_or_else(|| Self::new(context, is_timed), Ok)?;
+        event.fate = Fate::Reused;
+        Ok(event)
+    }
+
+    pub(crate) fn destroy_spare() {
+        drop(std::mem::take(&mut *SPARE.lock()));
     }
 
     /// # Safety
     /// `raw` is an event of `context` that outlives the result.
     pub(crate) unsafe fn borrowed(context: Context, raw: *mut std::ffi::c_void) -> Self {
-        Self { context, raw: raw as Handle, is_owned: false }
+        Self { context, raw: raw as Handle, is_timed: false, fate: Fate::LeftToItsOwner }
     }
 
     /// The `CUevent`, which is also a `cudaEvent_t`.
@@ -73,7 +94,12 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        if self.is_owned {
+        // In a forked child, a thread of the parent's may hold the lock for ever.
+        if self.fate == Fate::Reused
+            && let Some(mut spare) = SPARE.try_lock().filter(|spare| spare.len() < MAX_SPARE)
+        {
+            spare.push(Self { fate: Fate::Destroyed, ..*self });
+        } else if self.fate != Fate::LeftToItsOwner {
             // SAFETY: this is the only owner, and the driver lets pending waits finish.
             let _ = self.context.insist(|| unsafe { api::cuEventDestroy_v2(self.raw) });
         }

@@ -101,6 +101,19 @@ impl Executable {
         })
     }
 
+    /// Queues what `record` puts on a private stream as one graph. The driver does a copy or a fill
+    /// within the GPU with a kernel, which would do the harm that a [`Node`](super::Node) avoids.
+    ///
+    /// # Safety
+    /// The memory that the work touches is valid until it is done.
+    pub unsafe fn run_once(
+        stream: &Stream,
+        record: impl FnOnce(&Stream) -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { Self::capture(stream.context, record)?.launch(stream) }
+    }
+
     /// # Safety
     /// The memory that the graph touches is valid until the launch is done.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {

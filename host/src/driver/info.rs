@@ -3,7 +3,7 @@
 use cust::device::{Device, DeviceAttribute};
 
 use super::api;
-use super::copy::{allows_batch_copy, has_batch_copy};
+use super::copy::allows_batch_copy;
 use super::forward::through_cust;
 use crate::{Error, Result};
 
@@ -35,8 +35,6 @@ pub struct DeviceInfo {
     pub memory_bus_bits: u32,
     /// The CUDA version of the driver, major and minor.
     pub driver_version: (u32, u32),
-    /// Whether the driver has `cuMemcpyBatchAsync`, and `KVFERRY_BATCH_COPY=0` has not turned it off.
-    pub has_batch_copy: bool,
     /// Whether the GPU reaches registered memory at its host address. On WSL2 it does not.
     pub(crate) takes_host_pointers: bool,
     /// The most shared memory that one block can have.
@@ -64,6 +62,8 @@ impl DeviceInfo {
         if driver_version < OLDEST_DRIVER {
             return Err(Error::DriverTooOld { major: driver_version.0, minor: driver_version.1 });
         }
+        // A switch that is misspelt must not pass for one that is off.
+        allows_batch_copy()?;
         let (domain, bus) =
             (attribute(DeviceAttribute::PciDomainId)?, attribute(DeviceAttribute::PciBusId)?);
         Ok(Self {
@@ -79,7 +79,6 @@ impl DeviceInfo {
             memory_clock_khz: attribute(DeviceAttribute::MemoryClockRate)?,
             memory_bus_bits: attribute(DeviceAttribute::GlobalMemoryBusWidth)?,
             driver_version,
-            has_batch_copy: allows_batch_copy()? && has_batch_copy(),
             shared_bytes: attribute(DeviceAttribute::MaxSharedMemoryPerMultiprocessor)?
                 - RESERVED_SHARED_BYTES,
             has_host_atomics: attribute(DeviceAttribute::HostNativeAtomicSupported)? != 0,

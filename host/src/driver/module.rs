@@ -26,8 +26,8 @@ struct Config {
 }
 
 /// Loaded until the process ends, since a caller's graph may launch it at any time.
-#[derive(Clone, Copy, Debug)]
-pub struct Function(Handle);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Function(pub(super) Handle);
 
 impl Function {
     /// Loads the entry `name` of `ptx`, and allows it `shared_bytes` of shared memory.
@@ -75,19 +75,51 @@ impl Function {
     }
 }
 
+/// A launch with all its parameters. A kernel that reports no fault does not take the last.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub function: Function,
+    pub launch: &'a Launch,
+    /// The tables themselves, or their address.
+    pub tables: &'a [u64],
+    pub fault_address: u64,
+}
+
+impl Call<'_> {
+    pub(super) fn params(&self) -> [*const u8; 3] {
+        let fault_address = &raw const self.fault_address;
+        [self.launch.params.as_ptr(), self.tables.as_ptr().cast(), fault_address.cast()]
+    }
+}
+
 impl Stream {
     /// # Safety
-    /// `params` are the function's, and it is sound to run it with them.
-    pub(crate) unsafe fn launch<const N: usize>(
-        &self,
-        function: Function,
-        Grid { blocks, threads, shared_bytes }: Grid,
-        params: [&[u8]; N],
-    ) -> Result<()> {
-        let (params, extra) = (params.map(<[u8]>::as_ptr), std::ptr::null_mut());
-        // SAFETY: the caller vouches for the parameters, which the driver copies at once.
+    /// The parameters are the function's, and it is sound to run it with them.
+    pub(crate) unsafe fn launch(&self, call: &Call) -> Result<()> {
+        let Launch { grid, cluster_blocks, uses_pdl, .. } = *call.launch;
+        let Grid { blocks, threads, shared_bytes } = grid;
+        let attributes = [
+            Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, [uses_pdl.into(), 0, 0], [0; 13]),
+            Attribute(CLUSTER_DIMENSION, [cluster_blocks, 1, 1], [0; 13]),
+        ];
+        let config = Config {
+            blocks: [blocks, 1, 1],
+            threads: [threads, 1, 1],
+            shared_bytes,
+            stream: self.raw,
+            attributes: attributes.as_ptr(),
+            attribute_count: 1 + u32::from(cluster_blocks > 1),
+        };
+        let (function, params, extra) = (call.function.0, call.params(), std::ptr::null_mut());
+        // SAFETY: the structs have the driver's layout, and the caller vouches for the parameters,
+        // which the driver copies at once.
         self.context.with(|| unsafe {
-            let (function, params) = (function.0, params.as_ptr());
+            let params = params.as_ptr();
+            if cluster_blocks > 1 || uses_pdl {
+                return api::cuLaunchKernelEx((&raw const config).cast(), function, params, extra);
+            }
+            // The oldest drivers have only this call.
+            let Self { raw, .. } = *self;
             api::cuLaunchKernel(
                 function,
                 blocks,
@@ -97,48 +129,9 @@ impl Stream {
                 1,
                 1,
                 shared_bytes,
-                self.raw,
+                raw,
                 params,
                 extra,
-            )
-        })
-    }
-
-    /// Queues a planned launch, with the second parameter `tables`.
-    ///
-    /// # Safety
-    /// As for [`launch`](Self::launch).
-    pub(crate) unsafe fn launch_planned(
-        &self,
-        function: Function,
-        launch: &Launch,
-        tables: &[u8],
-    ) -> Result<()> {
-        let Launch { grid, cluster_blocks, uses_pdl, ref params, .. } = *launch;
-        if cluster_blocks == 1 && !uses_pdl {
-            // SAFETY: the same contract.
-            return unsafe { self.launch(function, grid, [params, tables]) };
-        }
-        let attributes = [
-            Attribute(PROGRAMMATIC_STREAM_SERIALIZATION, [uses_pdl.into(), 0, 0], [0; 13]),
-            Attribute(CLUSTER_DIMENSION, [cluster_blocks, 1, 1], [0; 13]),
-        ];
-        let config = Config {
-            blocks: [grid.blocks, 1, 1],
-            threads: [grid.threads, 1, 1],
-            shared_bytes: grid.shared_bytes,
-            stream: self.raw,
-            attributes: attributes.as_ptr(),
-            attribute_count: 1 + u32::from(cluster_blocks > 1),
-        };
-        let params = [params.as_ptr(), tables.as_ptr()];
-        // SAFETY: the structs have the driver's layout, and the caller vouches for the parameters.
-        self.context.with(|| unsafe {
-            api::cuLaunchKernelEx(
-                (&raw const config).cast(),
-                function.0,
-                params.as_ptr(),
-                std::ptr::null_mut(),
             )
         })
     }

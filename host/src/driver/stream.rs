@@ -10,6 +10,8 @@ use crate::Result;
 const NON_BLOCKING: u32 = 1;
 /// The handles 0 and 1 both name the legacy stream.
 const LEGACY: Handle = 1;
+/// This handle names a different stream on each thread.
+pub(super) const PER_THREAD: Handle = 2;
 
 /// A queue of GPU work. Get one from [`Device`](crate::Device).
 #[derive(Debug)]
@@ -89,6 +91,15 @@ impl Stream {
     pub(crate) fn follow(&self, other: &Self, through: &Event) -> Result<()> {
         other.record(through)?;
         self.wait_for_own(through)
+    }
+
+    /// Tells it from every other live stream of its GPU, which its handle alone may not.
+    pub(crate) fn key(&self) -> usize {
+        thread_local!(static OF_THREAD: u8 = const { 0 });
+        match self.raw {
+            PER_THREAD => OF_THREAD.with(|own| std::ptr::from_ref(own).addr()),
+            raw => raw.max(LEGACY),
+        }
     }
 
     pub(crate) fn is_legacy(&self) -> bool {

@@ -9,7 +9,7 @@ use crate::error::{check_equal, check_range};
 use crate::types::launch::MapSpec;
 use crate::types::launch::{Grid, Launch};
 use crate::types::ranges::intersect;
-use crate::{Device, Error, Memory, Plan, Result, Route};
+use crate::{Device, Error, Memory, Plan, Result};
 
 /// Memory that a computation touches.
 pub struct Operand<'a> {
@@ -32,11 +32,7 @@ pub struct Computation<'a> {
 
 impl<'a> Computation<'a> {
     pub fn new() -> Self {
-        Self {
-            program: Program::indirect(),
-            reason: "there is nothing to compute",
-            ..Self::default()
-        }
+        Self { reason: "there is nothing to compute", ..Self::default() }
     }
 
     /// Checks that `memory` has `bytes`, aligned, and returns its address.
@@ -102,20 +98,16 @@ impl<'a> Computation<'a> {
             check_on_device(gpu.context(), name, memory)?;
         }
         self.check_overlap()?;
-        let summary = Summary {
-            route: Route::Kernel,
-            reason: self.reason,
-            computation: Some(self.summary),
-            ..Summary::default()
-        };
-        let Some(mapped) = self.program.launches.get_mut(self.mapped_launch) else {
-            return Ok(Plan::empty(device, summary));
-        };
-        let maps = self.maps.iter().map(|spec| gpu.context().tensor_map(spec));
-        let maps = maps.collect::<Result<Vec<_>>>()?;
-        mapped.params[..size_of_val(&maps[..])].copy_from_slice(bytemuck::cast_slice(&maps));
-        self.program.launches.iter_mut().for_each(|launch| launch.uses_pdl &= gpu.has_pdl());
-        Plan::with_kernels(device, summary, self.program)
+        if let Some(mapped) = self.program.launches.get_mut(self.mapped_launch) {
+            let maps = self.maps.iter().map(|spec| gpu.context().tensor_map(spec));
+            let maps = maps.collect::<Result<Vec<_>>>()?;
+            mapped.params[..size_of_val(&maps[..])].copy_from_slice(bytemuck::cast_slice(&maps));
+        } else {
+            self.program = Program::default();
+        }
+        let summary =
+            Summary { reason: self.reason, computation: Some(self.summary), ..Summary::default() };
+        Plan::computing(device, summary, self.program)
     }
 
     /// What is written must lie wholly apart from everything else.

@@ -4,7 +4,8 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::executor::{self, Executor};
+use super::faults::WorkLog;
+use super::submit::Handle;
 use crate::driver::Executable;
 use crate::{Device, Memory, Plan, Result, Stream};
 
@@ -13,7 +14,7 @@ use crate::{Device, Memory, Plan, Result, Stream};
 /// To put plans in a graph of your own, call [`Plan::enqueue`] on the stream being captured.
 pub struct Graph<'a> {
     executable: Executable,
-    pub(crate) executors: Vec<Arc<dyn Executor>>,
+    pub(super) log: Arc<WorkLog>,
     memory: PhantomData<Memory<'a>>,
 }
 
@@ -26,18 +27,20 @@ impl<'a> Graph<'a> {
     where
         'a: 'p,
     {
-        let plans: Vec<_> = plans.into_iter().collect();
+        let log = Arc::new(WorkLog::new());
         let executable = Executable::capture(device.gpu()?.context(), |stream| {
-            // SAFETY: nothing runs now, and the graph borrows the memory for its replays.
-            plans.iter().try_for_each(|plan| unsafe { plan.enqueue(stream) }.map(drop))
+            for plan in plans {
+                // SAFETY: nothing runs now, and the graph borrows the memory for its replays.
+                unsafe { plan.start(stream, &[], Vec::new(), Handle::Unwanted) }?.add_to(&log);
+            }
+            Ok(())
         })?;
-        let executors = plans.iter().map(|plan| plan.executor.clone()).collect();
-        Ok(Self { executable, executors, memory: PhantomData })
+        Ok(Self { executable, log, memory: PhantomData })
     }
 
-    /// [`Plan::check_ids`] for all its plans.
+    /// Fails if a replay has met a fault since the last check.
     pub fn check_ids(&self) -> Result<()> {
-        executor::check_ids(&self.executors)
+        self.log.check()
     }
 
     /// Queues one replay on `stream`. [`Scope::replay`](crate::Scope::replay) is the safe way.
@@ -53,6 +56,6 @@ impl<'a> Graph<'a> {
 
 impl fmt::Debug for Graph<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Graph({} plans)", self.executors.len())
+        write!(f, "Graph(on GPU {})", self.executable.context.ordinal)
     }
 }

@@ -7,9 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::executor::{self, Executor};
+use super::faults::WorkLog;
+use super::submit::Handle;
 use crate::driver::then_wait;
-use crate::{Error, Event, Graph, Plan, Result, Route, Stream};
+use crate::{Error, Event, Graph, Plan, Result, Route, Stream, Work};
 
 /// Queues work whose memory is borrowed for `'env`. See [`Stream::scope`].
 pub struct Scope<'stream, 'env> {
@@ -19,8 +20,10 @@ pub struct Scope<'stream, 'env> {
     marker: Event,
     /// While no other code can reach the stream, it cannot join a capture and needs no marker.
     is_private: AtomicBool,
-    /// Work whose ids are checked on the device.
-    reporters: Mutex<Vec<Arc<dyn Executor>>>,
+    /// The runs whose faults nobody else can ask for.
+    works: Mutex<Vec<Work>>,
+    /// The log of its own runs, and then those of the graphs that it has replayed.
+    logs: Mutex<Vec<Arc<WorkLog>>>,
     /// Invariant, so that it cannot shrink to fit memory that dies inside the scope.
     memory: PhantomData<&'env mut &'env ()>,
 }
@@ -28,7 +31,7 @@ pub struct Scope<'stream, 'env> {
 impl Stream {
     /// Lets `body` queue plans on this stream, then waits for the stream, even after a panic.
     ///
-    /// Fails with [`Error::SkippedId`] if its work skipped an id on the device, and with
+    /// Fails with any fault of its work that has not been reported, such as [`Error::SkippedId`], and with
     /// [`Error::Capturing`] if the stream is under capture or joins one. Whatever the result, the
     /// work is over when it returns. If the driver will neither wait for the work nor report that
     /// the context has ended, the process is aborted.
@@ -70,9 +73,10 @@ impl Stream {
         }
         let scope = Scope {
             stream: self,
-            marker: Event::new(self.context)?,
+            marker: Event::new(self.context, false)?,
             is_private: is_private.into(),
-            reporters: Mutex::default(),
+            works: Mutex::default(),
+            logs: Mutex::new(vec![Arc::default()]),
             memory: PhantomData,
         };
         then_wait(|| body(&scope), || scope.close())
@@ -93,17 +97,36 @@ impl<'env> Scope<'_, 'env> {
 
     /// Queues `plan`, and returns the route taken.
     pub fn enqueue(&self, plan: &Plan<'env>) -> Result<Route> {
-        self.watch(&plan.executor);
+        self.start(plan, &[])
+    }
+
+    /// Queues `plan`, and gives its [`Work`].
+    pub fn submit(&self, plan: &Plan<'env>) -> Result<Work> {
         // SAFETY: the memory is borrowed for `'env`, and the scope waits before that ends.
-        self.queue(|| unsafe { plan.enqueue(self.stream) })
+        let work = self.queue(|| unsafe { plan.submit(self.stream, &[], None) })?;
+        work.watch();
+        work.add_to(&self.logs.lock()[0]);
+        Ok(work)
     }
 
     /// Queues a plan made [`by_layer`](crate::Transfer::by_layer), and records each of `events`
     /// when its layer has arrived.
     pub fn enqueue_layers(&self, plan: &Plan<'env>, events: &[Event]) -> Result<Route> {
-        self.watch(&plan.executor);
+        plan.check_events(self.stream, events)?;
+        self.start(plan, events)
+    }
+
+    fn start(&self, plan: &Plan<'env>, events: &[Event]) -> Result<Route> {
         // SAFETY: the memory is borrowed for `'env`, and the scope waits before that ends.
-        self.queue(|| unsafe { plan.enqueue_layers(self.stream, events) })
+        let work = self
+            .queue(|| unsafe { plan.start(self.stream, events, Vec::new(), Handle::Unwanted) })?;
+        let taken = work.taken;
+        if work.outcome.is_some() {
+            work.watch();
+            work.add_to(&self.logs.lock()[0]);
+            self.works.lock().push(work);
+        }
+        Ok(taken)
     }
 
     /// Marks even work that fails, since a part of it may have been queued. A graph would outlive
@@ -125,21 +148,16 @@ impl<'env> Scope<'_, 'env> {
             // Marking again takes in what the caller has queued on the stream directly.
             false => self.queue(|| Ok(())).and(self.marker.drain())?,
         }
-        executor::check_ids(&*self.reporters.lock())
-    }
-
-    fn watch(&self, executor: &Arc<dyn Executor>) {
-        if executor.has_report() {
-            let mut reporters = self.reporters.lock();
-            if !reporters.iter().any(|other| Arc::ptr_eq(other, executor)) {
-                reporters.push(executor.clone());
-            }
-        }
+        self.logs.lock().iter().map(|log| log.check()).fold(Ok(()), Result::and)
     }
 
     /// Queues one replay of `graph`.
     pub fn replay(&self, graph: &Graph<'env>) -> Result<()> {
-        graph.executors.iter().for_each(|executor| self.watch(executor));
+        let mut logs = self.logs.lock();
+        if !logs.iter().any(|log| Arc::ptr_eq(log, &graph.log)) {
+            logs.push(graph.log.clone());
+        }
+        drop(logs);
         // SAFETY: the memory is borrowed for `'env`, and the scope waits before that ends.
         self.queue(|| unsafe { graph.enqueue(self.stream) })
     }

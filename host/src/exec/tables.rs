@@ -1,154 +1,136 @@
-//! Gets a program's tables to its kernels, and keeps them until those have run.
+//! Gets a program's tables to its kernels.
 
 use std::sync::Arc;
 
-use bytemuck::{Zeroable, bytes_of};
-use kvferry_kernels::movement::{BadId, InlineTables, Run};
+use kvferry_kernels::movement::{INLINE_U64S, Run};
 use parking_lot::Mutex;
 
 use super::executor::Queue;
-use super::kernels::Kernels;
-use super::program::{Program, Report};
-use crate::Result;
+use super::kernels::{Kernels, Launcher};
+use super::program::Program;
 use crate::device::state::Gpu;
-use crate::device::table_pool::TableHandle;
+use crate::device::table_pool::Block;
+use crate::{Event, Result};
 
-pub struct Tables {
-    /// The tables, if they travel in each launch.
-    inline: Option<Vec<u64>>,
-    /// For other tables, for scratch, and for a report.
-    pooled: Option<Pooled>,
+pub enum Tables {
+    None,
+    /// They travel in each launch, padded to the size that its entry takes. The block has the cells
+    /// of a search for collisions.
+    Inline(Vec<u64>, Option<Arc<Block>>),
+    Pooled(Pooled),
 }
 
-struct Pooled {
-    handle: Arc<TableHandle>,
-    /// Copies the tables to the device. A kernel, so that it never queues behind a long DMA.
+pub struct Pooled {
+    block: Arc<Block>,
+    /// Copies the tables to the device. It is a kernel, so that it never queues behind a long DMA.
     upload: Option<Box<Kernels>>,
     has_scratch: bool,
-    reads_tables_once: bool,
-    report: Option<Report>,
     history: Mutex<History>,
 }
 
-/// Of the runs that the handle's event stands for.
-#[derive(Default)]
-struct History {
-    last_stream: Option<usize>,
-    is_uploaded: bool,
+enum History {
+    /// One run may read the tables where they lie on the host.
+    Fresh,
+    NotUploaded,
+    /// The key of a stream that has uploaded them, and the end of its latest run.
+    Uploaded(usize, Event),
 }
 
 impl Tables {
-    pub fn new(gpu: Gpu, program: &mut Program) -> Result<Self> {
-        let is_inline = program.passes_tables_inline();
-        let has_own_block = !is_inline && program.tables.len() + program.scratch_u64s != 0;
-        let needs_block = has_own_block || program.report.is_some();
-        let pooled = needs_block.then(|| Pooled::new(gpu, program)).transpose()?;
-        Ok(Self { inline: is_inline.then(|| std::mem::take(&mut program.tables)), pooled })
+    /// Gives the program's launches the entries that suit its tables.
+    pub fn new(gpu: Gpu, program: &mut Program, launcher: Launcher) -> Result<Self> {
+        let (u64s, has_scratch) = (program.tables.len(), program.scratch_u64s != 0);
+        if u64s == 0 && !has_scratch {
+            return Ok(Self::None);
+        }
+        let is_inline = !has_scratch
+            && program.launches.iter().all(|launch| launch.entry.inline(u64s).is_some());
+        let cells_offset = if is_inline { 0 } else { 8 * (u64s + program.scratch_u64s) };
+        let bytes = cells_offset + program.collisions.map_or(0, |search| 4 << search.cell_bits);
+        let block = (bytes != 0).then(|| gpu.table_block(bytes).map(Arc::new)).transpose()?;
+        let dst = block.as_ref().map_or(0, |block| block.device_address());
+        if let Some(search) = program.collisions {
+            program.tables[search.cells.address(0) as usize / 8] = dst + cells_offset as u64;
+        }
+        if let Some(index) = program.scratch_address {
+            program.tables[index] = (dst + 8 * u64s as u64).next_multiple_of(256);
+        }
+
+        let Some(block) = block.clone().filter(|_| !is_inline) else {
+            for launch in &mut program.launches {
+                launch.entry = launch.entry.inline(u64s).unwrap_or(launch.entry);
+            }
+            let mut tables = std::mem::take(&mut program.tables);
+            tables.resize(INLINE_U64S[usize::from(u64s > INLINE_U64S[0])], 0);
+            return Ok(Self::Inline(tables, block));
+        };
+        let run = Run { src: block.host_address(), dst, bytes: 8 * u64s as u64 };
+        // SAFETY: the block is aligned, large enough, and ours alone.
+        unsafe { (run.src as *mut u64).copy_from_nonoverlapping(program.tables.as_ptr(), u64s) };
+        let upload =
+            (u64s != 0).then(|| Kernels::new(gpu, Program::upload(run, program.max_sms), launcher));
+        // Each warp that looks for collisions reads one entry, and across PCIe they would queue.
+        let may_stay = program.reads_tables_once && program.collisions.is_none();
+        let history = Mutex::new(if may_stay { History::Fresh } else { History::NotUploaded });
+        Ok(Self::Pooled(Pooled {
+            block,
+            upload: upload.transpose()?.map(Box::new),
+            has_scratch,
+            history,
+        }))
     }
 
     /// Lets `launch` queue kernels on the queue's stream, and gives it their second parameter.
-    pub fn with(&self, queue: &Queue, launch: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
-        let launch = |address: u64| match &self.inline {
-            None => launch(bytes_of(&address)),
-            Some(own) => {
-                let mut tables = InlineTables::zeroed();
-                tables.0[..own.len()].copy_from_slice(own);
-                launch(bytes_of(&tables))
+    pub fn with(&self, queue: &Queue, launch: impl FnOnce(&[u64]) -> Result<()>) -> Result<()> {
+        match self {
+            Self::None => launch(&[0]),
+            Self::Inline(tables, cells) => {
+                cells.iter().for_each(|cells| queue.keep(cells.clone()));
+                launch(tables)
             }
-        };
-        match &self.pooled {
-            None => launch(0),
-            Some(pooled) => pooled.with_address(queue, launch),
+            Self::Pooled(pooled) => pooled.with_address(queue, |address| launch(&[address])),
         }
-    }
-
-    pub fn has_report(&self) -> bool {
-        matches!(self.pooled, Some(Pooled { report: Some(_), .. }))
-    }
-
-    /// Fails if a kernel has skipped an id since the last call.
-    pub fn check_ids(&self) -> Result<()> {
-        let Some(Pooled { handle, report: Some(report), history, .. }) = &self.pooled else {
-            return Ok(());
-        };
-        let _only_reader = history.lock();
-        let slot = (handle.host_address() + Report::BAD_ID_OFFSET) as *mut BadId;
-        // SAFETY: the slot is aligned and inside the block, and any bytes are a `BadId`.
-        let bad = unsafe { slot.read_volatile() };
-        // SAFETY: as above.
-        report.check(bad).inspect_err(|_| unsafe { slot.write_volatile(BadId::zeroed()) })
     }
 }
 
 impl Pooled {
-    /// Puts the block's own addresses in the program's tables.
-    fn new(gpu: Gpu, program: &mut Program) -> Result<Self> {
-        let bytes = size_of_val(&program.tables[..]);
-        let cells = bytes + program.scratch_u64s * 8;
-        let cell_bytes = program.collisions.map_or(0, |collisions| 4 << collisions.cell_bits);
-        let handle = gpu.shared.table_pool.acquire(cells + cell_bytes)?;
-        let (src, dst) = (handle.host_address(), handle.device_address());
-        if program.report.is_some() {
-            program.tables[..2].copy_from_slice(&[src + Report::BAD_ID_OFFSET, dst + cells as u64]);
-        }
-        if let Some(index) = program.scratch_address {
-            program.tables[index] = (dst + bytes as u64).next_multiple_of(256);
-        }
-        // SAFETY: the block is aligned, large enough, and ours alone.
-        unsafe { (src as *mut u64).copy_from_nonoverlapping(program.tables.as_ptr(), bytes / 8) };
-        let stays_on_host = program.passes_tables_inline() || program.has_only_a_report();
-        let upload = (bytes != 0 && !stays_on_host).then(|| {
-            let run = Run { src, dst, bytes: bytes as u64 };
-            Kernels::new(gpu, Program::upload(run, program.max_sms)).map(Box::new)
-        });
-        Ok(Self {
-            handle: Arc::new(handle),
-            upload: upload.transpose()?,
-            has_scratch: program.scratch_u64s != 0,
-            // Each warp that looks for collisions reads one entry, and across PCIe they would queue.
-            reads_tables_once: program.reads_tables_once && program.collisions.is_none(),
-            report: program.report,
-            history: Mutex::default(),
-        })
-    }
-
     fn with_address(&self, queue: &Queue, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        if queue.is_capturing {
-            // The graph holds the block, and may be replayed before anything else has run.
-            return self.upload_then(queue, launch);
+        queue.keep(self.block.clone());
+        let (address, key) = (self.block.device_address(), queue.stream.key());
+        if queue.run.is_capturing {
+            // The graph may be replayed before anything else has run.
+            return self.upload(queue).and_then(|()| launch(address));
         }
-        let (mut history, stream) = (self.history.lock(), queue.stream.as_raw() as usize);
-        if let Some(last_stream) = history.last_stream {
-            // Runs that only read need not take turns. Another upload writes the same bytes.
-            if last_stream != stream && !self.has_scratch && !self.handle.last_use.is_done()? {
-                drop(history);
-                let launched = self.upload_then(queue, launch);
-                return launched.and(queue.stream.keep_until_done(self.handle.clone()).map(drop));
+        let mut history = self.history.lock();
+        match &*history {
+            History::Fresh => {
+                *history = History::NotUploaded;
+                return launch(self.block.host_address());
             }
-            // Each other use follows the one before, so that one event stands for them all.
-            queue.stream.wait_for_own(&self.handle.last_use)?;
+            History::NotUploaded => {
+                let end = Event::reused(queue.stream.context, false)?;
+                self.upload(queue)?;
+                *history = History::Uploaded(key, end);
+            }
+            // Runs that only read need not take turns. Another upload writes the same bytes.
+            History::Uploaded(last, end)
+                if *last != key && !self.has_scratch && !end.is_done()? =>
+            {
+                drop(history);
+                return self.upload(queue).and_then(|()| launch(address));
+            }
+            History::Uploaded(_, end) => queue.stream.wait_for_own(end)?,
         }
-        let launched = if history.is_uploaded {
-            launch(self.address())
-        } else if self.reads_tables_once && history.last_stream.is_none() {
-            launch(self.handle.host_address())
-        } else {
-            self.upload_then(queue, launch).inspect(|()| history.is_uploaded = true)
+        let History::Uploaded(last, end) = &mut *history else {
+            unreachable!("it has just been set")
         };
-        history.last_stream = Some(stream);
-        launched.and(queue.stream.record_or_drain(&self.handle.last_use))
+        *last = key;
+        launch(address).and(queue.stream.record_or_drain(end))
     }
 
-    fn address(&self) -> u64 {
-        let is_on_device = self.upload.is_some() || self.has_scratch;
-        if is_on_device { self.handle.device_address() } else { self.handle.host_address() }
-    }
-
-    fn upload_then(&self, queue: &Queue, launch: impl FnOnce(u64) -> Result<()>) -> Result<()> {
-        if let Some(upload) = &self.upload {
-            // SAFETY: both ends are in the block, which is not reused before this has finished.
-            unsafe { upload.launch_all(&Queue { only_layer: None, ..*queue }) }?;
-        }
-        launch(self.address())
+    fn upload(&self, queue: &Queue) -> Result<()> {
+        let Some(upload) = &self.upload else { return Ok(()) };
+        // SAFETY: both ends are in the block, which the run keeps.
+        unsafe { upload.launch_all(queue) }
     }
 }

@@ -23,7 +23,7 @@ use crate::{Axis, Error, Result, Shape};
 ///
 /// An axis that is named twice after the `|` is split in two, outermost first, and one of the two
 /// states its extent: `"block head=2 layer kv token head dim"` has two groups of heads.
-/// Parentheses matter only to [`of_arrays`](Self::of_arrays).
+/// Parentheses matter only where a layout is read off arrays, as it is in Python.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     shape: Shape,
@@ -70,6 +70,7 @@ impl Layout {
     ///
     /// Parentheses split one of an array's axes, outermost first, as in `(kv dim)`. In them `kv`
     /// is 2, one extent is worked out, and any others are stated: `(kv head=8 dim)`.
+    #[doc(hidden)]
     pub fn of_arrays(
         order: &str,
         lengths: &[usize],

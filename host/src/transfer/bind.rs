@@ -1,117 +1,259 @@
-//! Binds planned strided copies to the executors of their route. Shared by the strided operations.
+//! Makes a plan of a job, and sends each run of it by the route that suits the moment.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use super::planner::blocks::Work;
-use super::planner::route;
-use super::planner::runs::RunSequence;
-use super::planner::schedule::{Schedule, schedule};
-use super::planner::strided::StridedCopy;
-use super::planner::walk::Slice;
-use super::routes::copy_engine::Engine;
-use super::routes::cpu::CpuCopy;
-use super::routes::staged::Staged;
-use super::routes::substitute::{AcrossLink, Substitute};
+use kvferry_kernels::common::fault::Fault;
+use parking_lot::Mutex;
+
+use super::fetch::Fetch;
+use super::jobs::Job;
+use super::route::{Choice, Moment, Traffic, choose};
 use crate::device::location::Location;
-use crate::device::pointer_info::{Boundaries, PointerInfo};
-use crate::exec::executor::{Executor, Steps};
+use crate::device::pointer_info::PointerInfo;
+use crate::device::table_pool::Block;
+use crate::exec::dma::Dma;
+use crate::exec::executor::{Executor, Queue};
+use crate::exec::faults::Written;
+use crate::exec::kernels::{Kernels, Launcher};
 use crate::exec::plan::Summary;
-use crate::{Device, Options, Plan, Result, Route, Side};
+use crate::exec::staged::{Staged, Staging};
+use crate::{Device, Options, Plan, Result, Route, Side, WorkLog};
 
-/// `has_device_tables` says that only a kernel can find the work's addresses.
+/// What a job moves between. Work on raw addresses has only the first.
+#[derive(Default)]
+pub struct Ends {
+    pub sides: [Location; 2],
+    /// The pools' tables of addresses. A run on any route may turn to a kernel, which reads them.
+    pub tables: Vec<Arc<Block>>,
+    pub logs: [Option<Arc<WorkLog>>; 2],
+    pub written: Option<Written>,
+    /// Present if the work might do without a kernel once its ids were on the host.
+    pub fetch: Option<Fetch>,
+}
+
+impl From<[Location; 2]> for Ends {
+    fn from(sides: [Location; 2]) -> Self {
+        Self { sides, ..Self::default() }
+    }
+}
+
 pub fn bind<'a>(
     device: &Device,
-    mut work: Work,
-    mut sides: [Location; 2],
-    has_device_tables: bool,
+    job: impl Job,
+    mut ends: Ends,
     options: &Options,
 ) -> Result<Plan<'a>> {
-    for (side, location) in Side::BOTH.into_iter().zip(&mut sides) {
-        if location.has_holes && !has_device_tables {
-            location.boundaries = check_mapped(device, &work, side)?;
+    // 1. Choose a route.
+    options.check()?;
+    let hardware = device.hardware();
+    let traffic = job.traffic().with_staging(options, hardware, |staging| job.staged_cost(staging));
+    let choice = choose(options, &traffic, hardware, Moment::default())?;
+    for side in Side::BOTH {
+        if ends.sides[side].has_holes && !traffic.has_device_tables {
+            ends.sides[side].boundaries =
+                Arc::new(mapped_regions(device, &job, &traffic, side)?.edges());
         }
     }
-    let kinds = sides.each_ref().map(|side| side.kinds);
-    let (summary, schedule) =
-        schedule(&mut work, kinds, has_device_tables, options, device.hardware())?;
-    let uses_cpu = matches!(&schedule, Schedule::Staged(staged) if staged.uses_cpu);
-    let substitute = route::substitute(summary.route, kinds, uses_cpu, options).map(|options| {
-        let (device, sides) = (device.clone(), sides.clone());
-        Substitute::new(move || {
-            bind(&device, work.clone(), sides.clone(), has_device_tables, &options)
-        })
-    });
-    let executor: Arc<dyn Executor> = match schedule {
-        Schedule::Kernel(program) => return Plan::with_kernels(device, summary, program),
-        Schedule::Staged(staged) => {
-            let host = sides[staged.host_side].clone();
-            Arc::new(Staged::new(device.gpu()?, staged, host, substitute.clone())?)
-        }
-        Schedule::Walked(copies) => {
-            let is_named = summary.route.names_one_call();
-            steps(&summary, copies, |runs, &route| {
-                Ok(match route {
-                    Route::Cpu => Arc::new(CpuCopy::new(runs, None)),
-                    _ => {
-                        let (gpu, is_one_run) =
-                            (device.gpu()?, runs.bytes() == runs.copy.run_bytes);
-                        Arc::new(Engine {
-                            gpu,
-                            route,
-                            is_named,
-                            runs,
-                            is_one_run,
-                            follows_others: summary.layers.is_some(),
-                            sides: sides.clone(),
-                        })
-                    }
-                })
-            })?
-        }
-        Schedule::InPlace(copies, ids) => {
-            let copies = copies.into_iter().map(|copy| (copy, ())).collect();
-            steps(&summary, copies, |runs, ()| {
-                let stretch = ids * runs.copy.run_bytes;
-                Ok(Arc::new(CpuCopy::new(runs, Some(stretch))))
-            })?
-        }
+    ends.fetch.take_if(|_| choice.route != Route::Kernel);
+    let mut summary = Summary {
+        route: choice.route,
+        reason: if ends.fetch.is_some() { Fetch::REASON } else { choice.reason },
+        kinds: traffic.kinds,
+        bytes: traffic.direct.bytes,
+        runs: traffic.direct.runs,
+        layers: job.layer_sizes(),
+        codec: traffic.codec,
+        report: job.report(),
+        written: ends.written.take(),
+        pools: std::mem::take(&mut ends.logs),
+        ..Summary::default()
     };
-    let executor = AcrossLink::around(device.gpu().ok(), &summary, executor, substitute);
-    Ok(Plan::new(device, summary, executor))
+
+    // 2. Load the kernels that its first layer needs. Other routes' are loaded when a run takes them.
+    let router = Router {
+        device: device.clone(),
+        job: Arc::new(job),
+        options: options.clone(),
+        traffic,
+        planned: choice.route,
+        ends,
+        kernels: OnceLock::new(),
+        staged: Mutex::default(),
+    };
+    match choice.staging {
+        Some(staging) if staging.stages.first_layer == 0 => drop(router.staged(staging)?),
+        Some(_) => drop(router.kernels()?),
+        None if choice.route == Route::Kernel && summary.runs != 0 => {
+            summary.launch = router.kernels()?.size()
+        }
+        None => {}
+    }
+    Ok(Plan::new(device, summary, router))
 }
 
-/// For memory with holes, which come and go: checks that the runs are mapped now, and returns the
-/// boundaries around them.
-fn check_mapped(device: &Device, work: &Work, side: Side) -> Result<Arc<Boundaries>> {
-    let mut pointers = PointerInfo::new(device.context());
-    for run in work.copies.iter().flat_map(|copy| (0..copy.runs()).map(|number| copy.run(number))) {
-        pointers.add(
-            format_args!("the {side}"),
-            [run.src, run.dst][side as usize],
-            run.bytes,
-            None,
+/// Holes in reserved addresses come and go, so this checks that the job's runs are mapped now.
+fn mapped_regions(
+    device: &Device,
+    job: &dyn Job,
+    traffic: &Traffic,
+    side: Side,
+) -> Result<PointerInfo> {
+    let (mut pointers, mut result) = (PointerInfo::new(device.context()), Ok(()));
+    for runs in (0..traffic.layers.unwrap_or(1)).flat_map(|layer| job.runs(Route::Cpu, layer)) {
+        runs.sequence.visit(0..runs.sequence.bytes(), &mut |run| {
+            let (what, start) = (format_args!("the {side}"), [run.src, run.dst][side]);
+            result =
+                result.clone().and_then(|()| pointers.add(what, start, run.bytes, None).map(drop));
+        });
+    }
+    result.map(|()| pointers)
+}
+
+struct Router {
+    device: Device,
+    /// The driver's thread shares it on the CPU route, so it holds nothing of CUDA's.
+    job: Arc<dyn Job>,
+    options: Options,
+    traffic: Traffic,
+    planned: Route,
+    ends: Ends,
+    kernels: OnceLock<Kernels>,
+    staged: Mutex<Vec<Arc<Staged>>>,
+}
+
+impl Router {
+    fn kernels(&self) -> Result<&Kernels> {
+        if let Some(kernels) = self.kernels.get() {
+            return Ok(kernels);
+        }
+        let gpu = self.device.gpu()?;
+        let kernels = Kernels::new(
+            gpu,
+            self.job.kernels(gpu.hardware(), self.options.max_sms)?,
+            Launcher::Node,
         )?;
+        Ok(self.kernels.get_or_init(|| kernels))
     }
-    Ok(Arc::new(pointers.edges()))
+
+    fn staged(&self, staging: Staging) -> Result<Arc<Staged>> {
+        let (gpu, mut known) = (self.device.gpu()?, self.staged.lock());
+        if let Some(staged) = known.iter().find(|staged| staged.staging == staging) {
+            return Ok(staged.clone());
+        }
+        let (chunks, program) = self.job.chunks(staging, gpu.hardware(), self.options.max_sms)?;
+        let (kernels, host) = (
+            Kernels::new(gpu, program, Launcher::Node)?,
+            self.ends.sides[staging.host_side].clone(),
+        );
+        Ok(known.push_mut(Arc::new(Staged { staging, chunks, kernels, host })).clone())
+    }
+
+    fn choose(&self, moment: Moment) -> Result<Choice> {
+        choose(&self.options, &self.traffic, self.device.hardware(), moment)
+    }
+
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    unsafe fn send(&self, queue: &Queue, moment: Moment) -> Result<Route> {
+        let Choice { route, staging, .. } = self.choose(moment)?;
+        // SAFETY: the same contract.
+        unsafe {
+            match (route, staging) {
+                (_, Some(staging)) => self.send_staged(queue, moment, staging),
+                (Route::Kernel, _) => self.kernels()?.enqueue(queue),
+                (Route::Cpu, _) => self.send_to_cpu(queue),
+                _ => self.send_to_copy_engines(queue, route),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    unsafe fn send_staged(&self, queue: &Queue, moment: Moment, staging: Staging) -> Result<Route> {
+        let without_buffers = Moment { lacks_buffers: true, ..moment };
+        let is_another_route = self.choose(without_buffers)?.staging != Some(staging);
+        let Range { start, end } = queue.layers;
+        let first = start.max(staging.stages.first_layer);
+        let rest = Queue { layers: first..end, ..queue.clone() };
+        // SAFETY: the same contract.
+        unsafe {
+            if first != start {
+                self.kernels()?.enqueue(&Queue { layers: start..first, ..queue.clone() })?;
+            }
+            match self.staged(staging)?.enqueue(&rest, is_another_route)? {
+                true => Ok(Route::Staged),
+                false => self.send(&rest, without_buffers),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    unsafe fn send_to_copy_engines(&self, queue: &Queue, route: Route) -> Result<Route> {
+        let (sides, mut first_call) = (self.ends.sides.each_ref(), None);
+        let dma = Dma { route, sides, follows_others: self.traffic.layers.is_some() };
+        for layer in queue.layers.clone() {
+            for runs in self.job.runs(route, layer) {
+                // SAFETY: the same contract.
+                first_call.get_or_insert(unsafe { dma.submit(queue, &runs) }?);
+            }
+            queue.end_layer(layer)?;
+        }
+        Ok(first_call.unwrap_or(route))
+    }
+
+    /// # Safety
+    /// As for [`Executor::enqueue`].
+    unsafe fn send_to_cpu(&self, queue: &Queue) -> Result<Route> {
+        for layer in queue.layers.clone() {
+            let (job, fault_address) = (self.job.clone(), queue.run.fault_address);
+            // SAFETY: the caller vouches for the memory until the work is done, and the run keeps the
+            // place for its fault as long.
+            let work = move || unsafe {
+                if let Some(fault) = job.run_on_cpu(layer).filter(|_| fault_address != 0) {
+                    (fault_address as *mut Fault).write_volatile(fault);
+                }
+            };
+            // SAFETY: the work holds and uses nothing of CUDA's.
+            unsafe { queue.stream.call(queue.run.is_capturing, work) }?;
+            queue.end_layer(layer)?;
+        }
+        Ok(Route::Cpu)
+    }
 }
 
-/// A `step` for each layer of each strided copy.
-fn steps<T>(
-    summary: &Summary,
-    copies: Vec<(StridedCopy, T)>,
-    step: impl Fn(Box<Slice>, &T) -> Result<Arc<dyn Executor>>,
-) -> Result<Arc<dyn Executor>> {
-    let copies = Vec::from_iter(copies.into_iter().map(|(copy, how)| (Arc::new(copy), how)));
-    let of_layer = |layer| {
-        let slices =
-            copies.iter().map(|(copy, how)| (Slice::of_runs(copy, copy.runs_of_layer(layer)), how));
-        slices
-            .filter(|(runs, _)| runs.bytes() != 0)
-            .map(|(runs, how)| step(Box::new(runs), how))
-            .collect()
-    };
-    let layers = (0..summary.layers.as_ref().map_or(1, |layers| layers.len()))
-        .map(of_layer)
-        .collect::<Result<_>>()?;
-    Ok(Arc::new(Steps { route: summary.route, layers }))
+impl Executor for Router {
+    unsafe fn enqueue(&self, queue: &Queue) -> Result<Route> {
+        if self.traffic.direct.runs == 0 {
+            return queue
+                .layers
+                .clone()
+                .try_for_each(|layer| queue.end_layer(layer))
+                .map(|()| self.planned);
+        }
+        self.ends.tables.iter().for_each(|table| queue.keep(table.clone()));
+        let run = queue.run;
+        let moment = Moment {
+            is_capturing: run.is_capturing,
+            is_one_layer: run.is_one_layer,
+            dmas_ahead: run.dmas_ahead,
+            lacks_buffers: false,
+        };
+        // SAFETY: the same contract, and a plan with fetched ids moves the same memory.
+        unsafe {
+            match self.ends.fetch.as_ref().map_or(Ok(None), |fetch| fetch.plan(queue))? {
+                Some(with_host_ids) => with_host_ids.executor().enqueue(queue),
+                None => self.send(queue, moment),
+            }
+        }
+    }
+
+    unsafe fn run_here(&self, layers: Range<usize>) -> Option<Option<Fault>> {
+        let layers = layers.filter(|_| self.traffic.direct.runs != 0);
+        // SAFETY: the same contract, and this route is taken only for host memory.
+        let faults = layers.map(|layer| unsafe { self.job.run_on_cpu(layer) });
+        (self.planned == Route::Cpu || self.traffic.direct.runs == 0)
+            .then(|| faults.fold(None, Option::or))
+    }
 }

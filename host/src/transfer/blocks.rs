@@ -4,21 +4,19 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::bind::bind;
-use super::packing;
-use super::planner::blocks;
-use super::planner::geometry::Geometry;
-use super::planner::request::Request;
-use super::planner::route::host_side;
-use super::planner::schedule::gains_from_host_ids;
-use super::planner::strided::Bases;
-use super::planner::views::Views;
-use super::routes::fetched_ids::{self, FetchedIds};
-use crate::device::location::Location;
+use super::bind::{Ends, bind};
+use super::fetch::Fetch;
+use super::jobs::pack::{self, Pack};
+use super::jobs::strided::Strided;
+use super::request::Request;
 use crate::device::pointer_info::PointerInfo;
 use crate::error::check_equal;
+use crate::exec::faults::Written;
+use crate::pool::geometry::Geometry;
+use crate::pool::views::Views;
 use crate::types::ids::{IdList, Unit};
-use crate::{Device, Error, Ids, Layout, Memory, Options, Plan, Pool, Result, Route, Side};
+use crate::types::memory::Bases;
+use crate::{Device, Error, Ids, Layout, Memory, Options, Plan, Pool, Result, Side};
 
 /// Moves block `src_blocks[i]` of `src` to block `dst_blocks[i]` of `dst`, for every `i`.
 ///
@@ -58,6 +56,7 @@ pub struct Transfer<'a> {
     /// The memory of ids that lie on the device.
     device_ids: [Option<Memory<'a>>; 2],
     request: Request,
+    device: Option<Device>,
 }
 
 impl<'a> Transfer<'a> {
@@ -66,6 +65,7 @@ impl<'a> Transfer<'a> {
             pools: pools.map(Pool::clone),
             device_ids: [src.memory, dst.memory],
             request: Request::new(unit, [src.list, dst.list]),
+            device: None,
         }
     }
 
@@ -98,8 +98,8 @@ impl<'a> Transfer<'a> {
         self
     }
 
-    /// Finishes each layer before the next, so that
-    /// [`Scope::enqueue_layers`](crate::Scope::enqueue_layers) can record an event for each.
+    /// Moves the layers in order, so that [`Work::wait_layer`](crate::Work::wait_layer) or the events
+    /// of [`Scope::enqueue_layers`](crate::Scope::enqueue_layers) can follow each.
     pub fn by_layer(mut self) -> Self {
         self.request.by_layer = true;
         self
@@ -121,50 +121,94 @@ impl<'a> Transfer<'a> {
         self
     }
 
+    /// Has `device` do it. By default that is the GPU that holds a pool or, if both are on the host,
+    /// a GPU that one was made with.
+    pub fn on(self, device: &Device) -> Self {
+        Self { device: Some(device.clone()), ..self }
+    }
+
     /// Checks it, and gives it a route.
     pub fn plan(mut self, options: &Options) -> Result<Plan<'a>> {
-        let [src, dst] = &self.pools;
-        dst.check_on_device_of("the destination pool", src)?;
+        // 1. Check what every transfer must meet.
+        let (device, [src, dst]) = (self.device(), &self.pools);
+        for (side, pool) in Side::BOTH.into_iter().zip(&self.pools) {
+            pool.check_is_on(
+                format_args!("the {side} pool"),
+                device.info().map(|info| info.ordinal),
+            )?;
+            let what = format_args!("the table of {side} {}s", self.request.unit.noun());
+            locate_ids(&device, what, &mut self.request.ids[side], self.device_ids[side])?;
+        }
         if !dst.inner.is_writable {
             return Err(Error::ReadOnly { what: "the destination pool".into() });
         }
-        for (side, ids) in Side::BOTH.into_iter().zip(&mut self.request.ids) {
-            let what = format_args!("the table of {side} {}s", self.request.unit.noun());
-            locate_ids(src.device(), what, ids, self.device_ids[side as usize])?;
+        let request = &self.request;
+        src.check_types(dst, || request.checked_layers([src.members(), dst.members()]))?;
+
+        // 2. Find out where the pools lie now.
+        let placements = [src.placement(&device)?, dst.placement(&device)?];
+        let (views, kinds) = (
+            placements.each_ref().map(|side| &side.views),
+            placements.each_ref().map(|side| side.location.kinds),
+        );
+        let mut ends = Ends {
+            sides: placements.each_ref().map(|side| side.location.clone()),
+            tables: placements.iter().flat_map(|side| side.tables.iter().cloned()).collect(),
+            logs: [src, dst].map(|pool| Some(pool.inner.log.clone())),
+            ..Ends::default()
+        };
+
+        // 3. Make the job.
+        let packed = [src, dst].map(|pool| pool.inner.packed.as_deref());
+        if let [Some(from), Some(to)] = packed {
+            pack::check_as_they_are([from, to], request)?;
+        } else if let Some(side) = Side::BOTH.into_iter().find(|&side| packed[side].is_some()) {
+            let job = Pack::new(
+                placements.each_ref().map(|side| &**side),
+                packed[side].expect("it was found"),
+                side,
+                request,
+            )?;
+            return bind(&device, job, Ends { written: self.written(), ..ends }, options);
         }
-        match [src, dst].map(|pool| pool.inner.packed.as_deref()) {
-            [None, None] => {}
-            [Some(from), Some(to)] => packing::check_as_they_are([from, to], &self.request)?,
-            _ => return packing::plan(self.pools.map(Pool::unbound), self.request, options),
-        }
-        let placements = [src.placement()?, dst.placement()?];
-        let sides = placements.each_ref().map(|side| side.location.clone());
-        let host_side = host_side(sides.each_ref().map(|side| side.kinds));
-        let work =
-            blocks::plan(placements.each_ref().map(|side| &side.views), &self.request, host_side)?;
-        let has_device_tables = self.device_ids.iter().any(Option::is_some);
-        let tables = placements.iter().flat_map(|side| side.tables.iter().cloned()).collect();
-        let may_fetch =
-            gains_from_host_ids(&work, sides.each_ref().map(|side| side.kinds), options);
-        let plan = bind(src.device(), work, sides, has_device_tables, options)?.keeping(tables);
-        if may_fetch && plan.route() == Route::Kernel {
-            self.fetching_ids(plan, options)
-        } else {
-            Ok(plan)
-        }
+        let job = Strided::between(views, kinds, request)?;
+        ends.written = self.written();
+        ends.fetch = job.gains_from_host_ids(options).then(|| self.fetch(&device, options));
+        bind(&device, job, ends, options)
     }
 
-    fn fetching_ids(self, plan: Plan<'a>, options: &Options) -> Result<Plan<'a>> {
-        let (gpu, ids) = (self.pools[0].device().gpu()?, self.request.ids.clone());
-        // The plan keeps the borrow.
-        let (pools, request, options) =
-            (self.pools.map(Pool::unbound), self.request, options.clone());
-        let replan = Box::new(move |ids| {
-            let request = Request { ids, ..request.clone() };
-            Transfer { pools: pools.clone(), device_ids: [None; 2], request }.plan(&options)
-        });
-        let executor = FetchedIds { gpu, kernel: plan.executor.clone(), ids, replan };
-        Ok(plan.with_executor(fetched_ids::REASON, Arc::new(executor)))
+    fn device(&self) -> Device {
+        let [src, dst] = &self.pools;
+        let rank = |pool: &Pool| (pool.is_on_device(), pool.device().info().is_some());
+        self.device
+            .as_ref()
+            .unwrap_or(if rank(src) >= rank(dst) { src.device() } else { dst.device() })
+            .clone()
+    }
+
+    /// The blocks that it writes, if they are packed. Its ids have been checked.
+    fn written(&self) -> Option<Written> {
+        self.pools[1].codec().map(|_| match &self.request.ids[1] {
+            IdList::Listed { values, .. } => Written::Blocks(values.clone()),
+            IdList::Range(range) => {
+                Written::Blocks(Arc::new(range.clone().map(|id| id as i32).collect()))
+            }
+            _ => Written::Unknown,
+        })
+    }
+
+    fn fetch(self, device: &Device, options: &Options) -> Fetch {
+        let (ids, options) = (self.request.ids.clone(), options.clone());
+        // The first plan keeps the borrow.
+        let (pools, request, device) =
+            (self.pools.map(Pool::unbound), self.request, Some(device.clone()));
+        let transfer = Transfer { pools, device_ids: [None; 2], request, device };
+        let replan = move |ids| {
+            let mut transfer = transfer.clone();
+            transfer.request.ids = ids;
+            transfer.plan(&options)
+        };
+        Fetch { ids, replan: Box::new(replan) }
     }
 }
 
@@ -235,7 +279,11 @@ impl Device {
             Unit::Block,
             [src.0, dst.0].map(|layout| IdList::Range(0..layout.shape().blocks)),
         );
-        let work = blocks::plan(pools.each_ref(), &request, None)?;
-        bind(self, work, [Location::default(), Location::default()], true, options)
+        bind(
+            self,
+            Strided::between(pools.each_ref(), Default::default(), &request)?,
+            Ends::default(),
+            options,
+        )
     }
 }

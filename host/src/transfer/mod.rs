@@ -1,16 +1,17 @@
-//! Moves bytes. Each operation checks its arguments, asks the planner, and binds the answer to a
-//! route.
+//! Moves bytes. Each operation checks its arguments and becomes a job, which `bind` makes a plan of.
 
 mod bind;
 pub mod blocks;
-pub mod component;
-mod packed_pool;
-mod packing;
+mod budget;
+mod collisions;
+mod fetch;
+mod ids;
+mod jobs;
+mod overlap;
 pub mod pairs;
 mod pitched;
-mod placement;
-mod planner;
-pub mod pool;
-mod routes;
-pub mod stored;
+mod request;
+mod route;
+#[cfg(test)]
+mod tests;
 pub mod write;

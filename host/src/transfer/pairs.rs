@@ -1,21 +1,15 @@
-//! Copies between pairs of addresses.
+//! The calls that copy between pairs of addresses.
 
 use std::sync::Arc;
 
 use kvferry_kernels::movement::Run;
 
-use super::planner::launch::Budget;
-use super::planner::pair_table::{self, PoolOfPairs};
-use super::planner::route::{self, Traffic};
-use super::planner::{pair_kernel, pairs};
-use super::routes::copy_engine::Engine;
-use super::routes::cpu::CpuCopy;
-use super::routes::staged::Staged;
-use super::routes::substitute::{AcrossLink, Substitute};
+use super::bind::{Ends, bind};
+use super::jobs::pairs::table::{self, PoolOfPairs};
+use super::jobs::pairs::{self, Listed, OnDevice};
 use crate::device::location::Location;
 use crate::device::pointer_info::PointerInfo;
 use crate::error::{check_equal, check_range};
-use crate::exec::executor::Executor;
 use crate::types::ids::MAX_PAIRS;
 use crate::types::memory_kind::MemoryKinds;
 use crate::{
@@ -59,7 +53,7 @@ impl Device {
         });
         let runs: Vec<_> = runs.collect::<Result<_>>()?;
         let as_transfer = pairs::common_size(&runs)
-            .filter(|_| runs.len() >= pair_table::MIN_PAIRS)
+            .filter(|_| runs.len() >= table::MIN_PAIRS)
             .and_then(|bytes| {
                 let (src, dst): (Vec<_>, Vec<_>) =
                     runs.iter().map(|run| (run.src, run.dst)).unzip();
@@ -128,34 +122,26 @@ impl Device {
         count: usize,
         options: &Options,
     ) -> Result<Plan<'static>> {
-        let budget = Budget::new(self.gpu()?.hardware(), options.max_sms, Default::default());
-        let choice =
-            route::choose_for_device_tables(options, &Traffic::default(), self.hardware())?;
-        if count == 0 || matches!(sizes, Sizes::Same(0)) {
-            return Ok(Plan::empty(self, Traffic::default().summary(choice)));
+        self.gpu()?;
+        let mut job = OnDevice { tables: [0; 2], sizes: Sizes::Same(0), count: 0 };
+        if count != 0 && !matches!(sizes, Sizes::Same(0)) {
+            check_range("the number of pairs", count, 0, MAX_PAIRS)?;
+            let mut pointers = PointerInfo::new(self.context());
+            let mut table = |of, start| {
+                pointers.add_table(format_args!("the table of {of}"), start, count, 8, None)
+            };
+            let tables =
+                [table("sources", sources as u64)?, table("destinations", destinations as u64)?];
+            let sizes = match sizes {
+                Sizes::Each(sizes) => Sizes::Each(table("sizes", sizes as u64)?),
+                Sizes::Same(bytes) if count.checked_mul(bytes).is_some() => Sizes::Same(bytes),
+                Sizes::Same(bytes) => {
+                    return Err(Error::overflow(format_args!("{count} pairs of {bytes} bytes")));
+                }
+            };
+            job = OnDevice { tables, sizes, count };
         }
-        check_range("the number of pairs", count, 0, MAX_PAIRS)?;
-        let mut pointers = PointerInfo::new(self.context());
-        let src = pointers.add_table("the table of sources", sources as u64, count, 8, None)?;
-        let dst =
-            pointers.add_table("the table of destinations", destinations as u64, count, 8, None)?;
-        let mut traffic = Traffic { runs: count as u64, ..Traffic::default() };
-        let program = match sizes {
-            Sizes::Same(bytes) => {
-                let total = count.checked_mul(bytes);
-                let total = total.ok_or_else(|| {
-                    Error::overflow(format_args!("{count} pairs of {bytes} bytes"))
-                })?;
-                traffic.bytes = total as u64;
-                pair_kernel::on_device([src, dst], count, bytes as u64, budget)?
-            }
-            Sizes::Each(sizes) => {
-                let sizes =
-                    pointers.add_table("the table of sizes", sizes as u64, count, 8, None)?;
-                pair_kernel::on_device_ragged([src, dst, sizes], count, budget)
-            }
-        };
-        Plan::with_kernels(self, traffic.summary(choice), program)
+        bind(self, job, Ends::default(), options)
     }
 
     /// Copies `memory` into a new vector, and waits for that.
@@ -182,7 +168,7 @@ impl Device {
         bytes: u64,
         options: &Options,
     ) -> Option<Plan<'a>> {
-        if addresses[0].len() < pair_table::MIN_PAIRS
+        if addresses[0].len() < table::MIN_PAIRS
             || !matches!(options.route, Route::Auto | Route::Staged)
         {
             return None;
@@ -192,11 +178,11 @@ impl Device {
             Some(context.region_at(address).ok()?.is_some_and(|region| region.gpu.is_some()))
         };
         let host_side = match (is_on_device(addresses[0][0])?, is_on_device(addresses[1][0])?) {
-            (false, true) => 0,
-            (true, false) => 1,
+            (false, true) => Side::Source,
+            (true, false) => Side::Destination,
             _ => return None,
         };
-        let sides = pair_table::find(addresses, bytes, host_side)?;
+        let sides = table::find(addresses, bytes, host_side)?;
         let pool = |PoolOfPairs { layers, block_stride, ids }: &PoolOfPairs| {
             let shape =
                 Shape::mla(*ids.iter().max()? as usize + 1, layers.len(), 1, bytes as usize);
@@ -210,7 +196,7 @@ impl Device {
                 layers.iter().map(|&start| Memory::at(start, layout.part_bytes(), true, None));
             let pool = Pool::new(self, layout.clone(), parts).ok()?;
             // A pool would write shared layers once, and may span memory that is of another kind.
-            let placement = pool.placement().ok()?;
+            let placement = pool.placement(self).ok()?;
             let is_plain = placement.views.list.len() == 1
                 && !placement.location.kinds.has(MemoryKinds::PAGEABLE);
             is_plain.then_some(pool)
@@ -232,61 +218,19 @@ impl Device {
             (PointerInfo::new(self.context()), [MemoryKinds::default(); 2]);
         for (index, run) in runs.iter().enumerate().filter(|(_, run)| run.bytes != 0) {
             for (side, start) in Side::BOTH.into_iter().zip([run.src, run.dst]) {
-                let gpu = gpus.get(index).and_then(|gpus| Some(gpus[side as usize]? as usize));
+                let gpu = gpus.get(index).and_then(|gpus| Some(gpus[side]? as usize));
                 let kind = pointers.add(
                     format_args!("the {side} of pair {index}"),
                     start,
                     run.bytes,
                     gpu,
                 )?;
-                kinds[side as usize] = kinds[side as usize].and(kind);
+                kinds[side] = kinds[side].and(kind);
             }
         }
-        let is_boundary = |address| pointers.is_boundary(address);
-        let (summary, runs, staged) =
-            pairs::schedule(runs, kinds, is_boundary, options, self.hardware())?;
-        let uses_cpu = staged.as_ref().is_some_and(|staged| staged.uses_cpu);
-        let substitute =
-            route::substitute(summary.route, kinds, uses_cpu, options).map(|options| {
-                // The runs have been sorted, and one side is all on this GPU.
-                let gpu = self.info().map(|info| info.ordinal as u32);
-                let (device, runs) = (self.clone(), runs.clone());
-                let known = kinds.map(|kinds| gpu.filter(|_| kinds == MemoryKinds::DEVICE));
-                Substitute::new(move || {
-                    device.plan_runs(runs.clone(), &vec![known; runs.len()], &options)
-                })
-            });
-        let at = |kinds, boundaries| Location { kinds, boundaries, has_holes: false };
-        let executor: Arc<dyn Executor> = match (summary.route, staged) {
-            _ if runs.is_empty() => return Ok(Plan::empty(self, summary)),
-            (_, Some(staged)) => {
-                let host = at(kinds[staged.host_side], Arc::new(pointers.edges()));
-                Arc::new(Staged::new(self.gpu()?, staged, host, substitute.clone())?)
-            }
-            (Route::Cpu, _) => Arc::new(CpuCopy::new(Box::new(runs), None)),
-            (Route::Kernel, _) => {
-                let budget = Budget::new(self.gpu()?.hardware(), options.max_sms, kinds);
-                let program = pair_kernel::listed(
-                    &pointers.as_kernels_see(runs),
-                    budget,
-                    route::host_side(kinds),
-                )?;
-                return Plan::with_kernels(self, summary, program);
-            }
-            (route, _) => {
-                let boundaries = Arc::new(pointers.boundaries);
-                Arc::new(Engine {
-                    gpu: self.gpu()?,
-                    route,
-                    is_named: route.names_one_call(),
-                    is_one_run: runs.len() == 1,
-                    follows_others: false,
-                    runs: Box::new(runs),
-                    sides: kinds.map(|kinds| at(kinds, boundaries.clone())),
-                })
-            }
-        };
-        let executor = AcrossLink::around(self.gpu().ok(), &summary, executor, substitute);
-        Ok(Plan::new(self, summary, executor))
+        let boundaries = Arc::new(pointers.edges());
+        let sides =
+            kinds.map(|kinds| Location { kinds, boundaries: boundaries.clone(), has_holes: false });
+        bind(self, Listed::new(runs, kinds, pointers, options.route), sides.into(), options)
     }
 }

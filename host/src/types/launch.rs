@@ -27,6 +27,15 @@ pub struct Hardware {
 pub type Clusters = [u32; 8];
 
 impl Hardware {
+    /// The newest architecture that the kernels in use were built for.
+    pub fn kernel_build(self) -> &'static str {
+        match self {
+            Self { has_wgmma: true, .. } => "sm_90a",
+            Self { has_bulk: true, .. } => "sm_90",
+            _ => "sm_80",
+        }
+    }
+
     /// Why the batch call cannot move these kinds of memory, if it cannot.
     pub fn batch_obstacle(self, kinds: MemoryKinds) -> Option<&'static str> {
         if !self.has_batch_copy {
@@ -57,7 +66,7 @@ impl Grid {
     }
 }
 
-/// One launch, but for its second parameter: the plan's tables or their address.
+/// One launch, but for the parameters that a run adds: its tables, and where to report a fault.
 #[derive(Clone, Debug)]
 pub struct Launch {
     pub entry: Entry,

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
@@ -143,5 +144,26 @@ pub struct Base {
 impl Base {
     pub fn for_kernels(&self) -> u64 {
         self.address.wrapping_add(self.kernel_offset)
+    }
+}
+
+/// Where each part of a pool starts, listed on the host, on the device or on both.
+#[derive(Clone, Debug)]
+pub struct Bases {
+    pub on_host: Option<Arc<[Base]>>,
+    /// A table of the addresses that kernels use.
+    pub on_device: Option<u64>,
+    /// Every bit that is set in an address on the host.
+    pub address_bits: u64,
+}
+
+impl Bases {
+    pub fn listed(bases: &[Base]) -> Self {
+        let address_bits = bases.iter().fold(0, |bits, base| bits | base.address);
+        Self { on_host: Some(bases.into()), on_device: None, address_bits }
+    }
+
+    pub fn on_device(table: u64) -> Self {
+        Self { on_host: None, on_device: Some(table), address_bits: 0 }
     }
 }

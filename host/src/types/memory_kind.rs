@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Side;
+
 /// The kinds of memory that one side of some work touches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MemoryKinds(u8);
@@ -12,6 +14,8 @@ impl MemoryKinds {
     pub const PAGEABLE: Self = Self(4);
     /// Goes with `PINNED`, for memory that kernels see at another address.
     pub const TWO_ADDRESSES: Self = Self(8);
+    /// Goes with `PINNED`, for memory that has gaps between its registrations.
+    pub const IN_STRIPS: Self = Self(16);
 
     pub fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -23,6 +27,34 @@ impl MemoryKinds {
 
     pub fn has_host(self) -> bool {
         self.has(Self::PINNED.and(Self::PAGEABLE))
+    }
+}
+
+/// What the bytes of some work have to cross.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Link {
+    WithinHost,
+    /// Work whose addresses only the GPU knows counts as this too.
+    WithinGpu,
+    /// This side is on the host, and the other on the GPU.
+    Host(Side),
+    /// Pairs that go in several directions.
+    Mixed,
+}
+
+impl Link {
+    pub fn between(kinds: [MemoryKinds; 2]) -> Self {
+        match kinds.map(|side| (side.has_host(), side.has(MemoryKinds::DEVICE))) {
+            [(false, _), (false, _)] => Self::WithinGpu,
+            [(_, false), (_, false)] => Self::WithinHost,
+            [(true, false), (false, true)] => Self::Host(Side::Source),
+            [(false, true), (true, false)] => Self::Host(Side::Destination),
+            _ => Self::Mixed,
+        }
+    }
+
+    pub fn host_side(self) -> Option<Side> {
+        if let Self::Host(side) = self { Some(side) } else { None }
     }
 }
 

@@ -2,7 +2,6 @@
 
 pub mod codec;
 pub mod element;
-pub mod fp8;
 pub mod ids;
 pub mod launch;
 pub mod memory;

@@ -4,11 +4,9 @@ use std::str::FromStr;
 
 use crate::error::check_range;
 use crate::route::{ROUTE_NAMES, Route};
+use crate::tuning::DEFAULT_STAGING_BYTES;
 use crate::{Error, Result};
 
-/// Beside a busy model only one gather runs between two of its kernels, so a buffer has to keep the
-/// link busy for over a millisecond.
-const DEFAULT_STAGING_BYTES: usize = 256 << 20;
 const MIN_STAGING_BYTES: usize = 1024;
 
 impl FromStr for Route {
@@ -30,8 +28,6 @@ pub struct Options {
     pub(crate) route: Route,
     pub(crate) max_sms: Option<u32>,
     staging_bytes: Option<usize>,
-    /// Set for work in a graph, where this library's threads cannot take part.
-    pub(crate) avoids_cpu: bool,
 }
 
 impl Options {

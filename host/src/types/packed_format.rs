@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use kvferry_kernels::elementwise::{BF16, F16};
+use kvferry_kernels::common::element::{BF16, F16};
 use kvferry_kernels::packing::{
     Field, HEADER_BYTES, MAGIC, OVERFLOW_BYTES, TILE_CHANNELS, TILE_TOKENS, VERSION, tile_bytes,
 };
@@ -45,6 +45,7 @@ pub struct Layer {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Format {
     pub codec: Codec,
+    pub element: Element,
     /// Of each pool that was joined.
     pub members: Vec<Vec<Layer>>,
     /// Of the headers and the tiles, which the overflows follow.
@@ -54,18 +55,13 @@ pub struct Format {
 
 impl Format {
     pub fn new(codec: Codec, element: Element, shapes: &[Vec<LayerShape>]) -> Result<Self> {
-        let element = match (element, codec) {
-            (Element::Bf16, _) => BF16,
-            (Element::F16, Codec::Int8 | Codec::Int4) => F16,
-            (Element::F16 | Element::F32, _) => {
-                let types = if codec == Codec::Lossless { "bf16" } else { "bf16 or f16" };
-                return Err(Error::invalid(
-                    &format!("the type to pack as {codec}"),
-                    element,
-                    types,
-                ));
+        let what = format!("the type to pack as {codec}");
+        match codec {
+            Codec::Lossless if element != Element::Bf16 => {
+                Err(Error::invalid(&what, element, "bf16"))
             }
-        };
+            _ => element.check_is_half(&what),
+        }?;
         check_range("the number of joined pools to pack", shapes.len(), 1, MAX_EXTENT)?;
         let (mut members, mut length, mut tiles) = (Vec::new(), 0, 0);
         let check_length =
@@ -76,7 +72,7 @@ impl Format {
             for (number, LayerShape { tokens, halves }) in own_shapes.iter().enumerate() {
                 check_range("the number of tokens in a packed block", *tokens, 1, MAX_EXTENT)?;
                 let mut header =
-                    [MAGIC, VERSION | codec.number() << 8 | element << 16, 0, 0, 0, 0, 0, 0];
+                    [MAGIC, VERSION | codec.number() << 8 | element.code() << 16, 0, 0, 0, 0, 0, 0];
                 header[Field::Tokens as usize] = *tokens as u32;
                 header[Field::Layer as usize] = pair(number, own_shapes.len());
                 header[Field::JoinedPool as usize] = pair(member, shapes.len());
@@ -110,7 +106,7 @@ impl Format {
         }
         let overflows = if codec == Codec::Lossless { tiles * OVERFLOW_BYTES as usize } else { 0 };
         let block_bytes = (length + overflows).next_multiple_of(BLOCK_ALIGNMENT);
-        check_length(block_bytes).map(|()| Self { codec, members, length, block_bytes })
+        check_length(block_bytes).map(|()| Self { codec, element, members, length, block_bytes })
     }
 
     pub fn layers(&self) -> impl Iterator<Item = &Layer> {

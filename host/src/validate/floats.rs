@@ -32,7 +32,7 @@ pub fn normal(draw: u16) -> f32 {
     TABLE[usize::from(draw)]
 }
 
-/// Values of one type, as their bytes.
+/// Values of f16, bf16 or f32, as their bytes.
 #[derive(Clone)]
 pub struct Floats {
     pub element: Element,
@@ -49,7 +49,7 @@ impl Floats {
         match self.element {
             Element::F16 => f16::from_le_bytes(half()).to_f64(),
             Element::Bf16 => bf16::from_le_bytes(half()).to_f64(),
-            Element::F32 => f32::from_le_bytes(self.bytes.as_chunks().0[index]).into(),
+            _ => f32::from_le_bytes(self.bytes.as_chunks().0[index]).into(),
         }
     }
 
@@ -61,7 +61,7 @@ impl Floats {
             Element::Bf16 => {
                 self.bytes.as_chunks_mut().0[index] = bf16::from_f32(value).to_le_bytes()
             }
-            Element::F32 => self.bytes.as_chunks_mut().0[index] = value.to_le_bytes(),
+            _ => self.bytes.as_chunks_mut().0[index] = value.to_le_bytes(),
         }
     }
 
@@ -87,7 +87,7 @@ pub fn rounded(element: Element, value: f32) -> f32 {
     match element {
         Element::F16 => f16::from_f32(value).to_f32(),
         Element::Bf16 => bf16::from_f32(value).to_f32(),
-        Element::F32 => value,
+        _ => value,
     }
 }
 
@@ -96,7 +96,7 @@ pub fn roundoff(element: Element) -> f64 {
     0.5f64.powi(match element {
         Element::F16 => 11,
         Element::Bf16 => 8,
-        Element::F32 => 24,
+        _ => 24,
     })
 }
 

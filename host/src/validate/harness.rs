@@ -12,14 +12,14 @@ const MAX_RUNS_IN_REPLAY: u32 = 50;
 /// timed copy has a new plan, so sending its tables counts.
 #[derive(Clone, Copy)]
 pub struct Harness<'a> {
-    pub(super) stopwatch: &'a Stopwatch,
+    /// What it times with.
+    pub stopwatch: &'a Stopwatch,
     warmup: usize,
     rounds: usize,
 }
 
 /// One way of doing a job.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Measurement {
     /// What was done.
     pub name: String,
@@ -85,7 +85,8 @@ impl<'a> Harness<'a> {
         })
     }
 
-    pub(super) fn race(
+    /// Calls [`race`] with its rounds.
+    pub fn race(
         &self,
         candidates: usize,
         time: impl FnMut(usize) -> Result<Duration>,
@@ -93,7 +94,8 @@ impl<'a> Harness<'a> {
         race(candidates, self.warmup, self.rounds, time)
     }
 
-    pub(super) fn device(&self) -> &'a Device {
+    /// The stopwatch's device.
+    pub fn device(&self) -> &'a Device {
         &self.stopwatch.device
     }
 }

@@ -5,17 +5,13 @@
 
 mod attention;
 mod conv;
-mod fixture;
 mod floats;
 mod harness;
-mod neighbours;
+mod neighbour;
 mod noise;
 mod packing;
 mod permute;
-mod pitched;
-mod planning;
 mod pool_specimen;
-mod scenarios;
 mod specimen;
 mod timing;
 mod trial;
@@ -25,13 +21,9 @@ pub use attention::{
 };
 pub use conv::{ConvData, ConvJob, ConvMeasurement, ConvTrial};
 pub use harness::{Harness, Measurement};
-pub use neighbours::Interference;
-pub use noise::{compare, fill};
+pub use noise::{compare, fill, scattered_ids};
 pub use permute::{BlockFormat, Permutation};
-pub use pitched::StridedRows;
-pub use planning::PlanningCost;
 pub use pool_specimen::PoolSpecimen;
-pub use scenarios::Scenario;
 pub use specimen::{Piece, Place, Specimen};
 pub use timing::{Stopwatch, Timing, race};
 pub use trial::Trial;

@@ -43,3 +43,13 @@ pub(super) fn compare_from(found: &[u8], expected: &[u8], position: usize) -> Re
         expected: expected[index],
     })
 }
+
+/// `count` of the ids below `limit`, in an order that depends on `seed`.
+pub fn scattered_ids(count: usize, limit: usize, seed: u64) -> Vec<usize> {
+    let mut keys = vec![0u64; limit];
+    fill(bytemuck::cast_slice_mut(&mut keys), seed);
+    let mut ids: Vec<_> = (0..limit).collect();
+    ids.sort_unstable_by_key(|&id| keys[id]);
+    ids.truncate(count);
+    ids
+}

@@ -1,8 +1,7 @@
 //! Packed transfers of data with the spread of real KV, checked against each codec's promise.
 
-use super::fixture::scattered_ids;
 use super::floats::{Floats, draws, in_parallel, normal, wrong};
-use super::{Harness, Measurement, Place, Specimen};
+use super::{Harness, Measurement, Place, Specimen, scattered_ids};
 use crate::error::{check_equal, check_range};
 use crate::{Codec, Element, Layout, Options, Pool, Result, Route, Shape, order, transfer};
 

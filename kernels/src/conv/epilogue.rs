@@ -5,7 +5,8 @@
 
 use core::array;
 
-use super::{BF16, F32, Output};
+use super::Output;
+use crate::common::element::{BF16, F32};
 use crate::common::tile::{WARP_ROWS, accumulator_place, swizzled};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::float::{pack_as, unpack};

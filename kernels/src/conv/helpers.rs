@@ -5,7 +5,8 @@ use core::array;
 use cuda_std::thread;
 
 use super::epilogue::join;
-use super::{BF16, Cast, HELPER_THREADS, Sum};
+use super::{Cast, HELPER_THREADS, Sum};
+use crate::common::element::BF16;
 use crate::cuda::float::pack_as;
 use crate::cuda::memory;
 

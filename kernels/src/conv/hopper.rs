@@ -11,7 +11,8 @@ use core::ops::Range;
 use cuda_std::thread;
 
 use super::reduction::Reduction;
-use super::{BF16, Corner, HopperParams, Output, Tiling, Walk};
+use super::{Corner, HopperParams, Output, Tiling, Walk};
+use crate::common::element::BF16;
 use crate::common::tile::{Descriptor, ROW_BYTES, TENSOR_MAP_BYTES, WARP_ROWS, WARPGROUP_ROWS};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::pipeline::Pipeline;

@@ -21,9 +21,10 @@ mod reduction;
 mod tiling;
 
 pub use hopper_params::{HopperParams, Walk};
-pub use params::{BF16, Cast, Corner, F16, F32, Output, Params, Sum};
+pub use params::{Cast, Corner, Output, Params, Sum};
 pub use tiling::{MAX_SPLITS, Tiling};
 
+use crate::common::element::{BF16, F16, F32};
 use crate::manifest::{Builds, Entry, Module};
 
 /// A compiled kernel.

@@ -8,10 +8,6 @@ use super::Tiling;
 use crate::common::divisor::Divisor;
 use crate::common::table::Table;
 
-pub const F16: u32 = 0;
-pub const BF16: u32 = 1;
-pub const F32: u32 = 2;
-
 /// Where accumulators go, and what is done to them on the way.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

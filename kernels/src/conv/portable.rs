@@ -7,7 +7,8 @@ use core::array;
 
 use cuda_std::thread;
 
-use super::{BF16, Corner, F32, Output, Params, Tiling};
+use super::{Corner, Output, Params, Tiling};
+use crate::common::element::{BF16, F32};
 use crate::common::tile::{
     CHUNK_BYTES, STAGING_BYTES, WARPGROUP_THREADS, left_operand_place, right_operand_place,
 };

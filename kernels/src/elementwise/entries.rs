@@ -6,11 +6,11 @@ use crate::movement::gpu::GpuTables;
 macro_rules! entries {
     ($($name:ident($params:ty) = $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(params: $params, own_tables: u64) {
+        unsafe extern "ptx-kernel" fn $name(params: $params, own_tables: u64, fault: u64) {
             #[cfg(feature = "hopper")]
             crate::cuda::pdl::follow_earlier_kernels();
             // SAFETY: the host passes a checked plan and the address of its tables.
-            let tables = unsafe { GpuTables::new(own_tables) };
+            let tables = unsafe { GpuTables::new(own_tables, fault) };
             $body(&params, &mut tables.warp(), &tables);
         }
     )*};

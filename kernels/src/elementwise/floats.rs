@@ -3,12 +3,6 @@
 #[cfg(target_arch = "nvptx64")]
 pub use crate::cuda::float::{finite_pair, fma, pick_pair};
 
-pub const F16: u32 = 1;
-pub const BF16: u32 = 2;
-pub const F32: u32 = 3;
-pub const E4M3: u32 = 4;
-pub const E5M2: u32 = 5;
-
 const NAN: u32 = 0x7f;
 
 /// The value in the low half of `reg`.

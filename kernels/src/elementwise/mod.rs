@@ -8,7 +8,6 @@ pub(crate) mod floats;
 mod transpose;
 mod write;
 
-pub use floats::{BF16, E4M3, E5M2, F16, F32};
 pub use transpose::Transpose;
 pub use write::{Write, WriteSide};
 
@@ -21,18 +20,18 @@ const CAPPED_THREADS: u32 = 256;
 
 /// For elements of 1, 2, 4 and 8 bytes, and then the same for a capped number of SMs.
 pub const TRANSPOSES: [Entry; 8] = [
-    Entry::new::<Transpose>("kvferry_transpose_1", THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_2", THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_4", THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_8", THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_1_capped", CAPPED_THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_2_capped", CAPPED_THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_4_capped", CAPPED_THREADS, 0),
-    Entry::new::<Transpose>("kvferry_transpose_8_capped", CAPPED_THREADS, 0),
+    Entry::reporting::<Transpose>("kvferry_transpose_1", THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_2", THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_4", THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_8", THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_1_capped", CAPPED_THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_2_capped", CAPPED_THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_4_capped", CAPPED_THREADS),
+    Entry::reporting::<Transpose>("kvferry_transpose_8_capped", CAPPED_THREADS),
 ];
-pub const WRITE_VECTORS: Entry = Entry::new::<Write>("kvferry_write_vectors", THREADS, 0);
-pub const WRITE_FP8: Entry = Entry::new::<Write>("kvferry_write_fp8", THREADS, 0);
-pub const WRITE_ELEMENTS: Entry = Entry::new::<Write>("kvferry_write_elements", THREADS, 0);
+pub const WRITE_VECTORS: Entry = Entry::reporting::<Write>("kvferry_write_vectors", THREADS);
+pub const WRITE_FP8: Entry = Entry::reporting::<Write>("kvferry_write_fp8", THREADS);
+pub const WRITE_ELEMENTS: Entry = Entry::reporting::<Write>("kvferry_write_elements", THREADS);
 
 pub const MODULE: Module = Module {
     name: "elementwise",

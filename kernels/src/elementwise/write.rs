@@ -7,10 +7,12 @@ use core::array;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::floats::{BF16, Divider, E5M2, F32, pack_fp8, to_fp8, unpack};
+use super::floats::{Divider, pack_fp8, to_fp8, unpack};
 use crate::common::divisor::Divisor;
+use crate::common::element::{BF16, E5M2, F32};
+use crate::common::fault::Fault;
 use crate::common::table::Table;
-use crate::movement::{BadId, Tables, VECTOR_BYTES, Warp};
+use crate::movement::{Tables, VECTOR_BYTES, Warp};
 
 /// K or V. Strides are in bytes, and wrap.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -37,8 +39,6 @@ pub struct WriteSide {
 pub struct Write {
     pub sides: [WriteSide; 2],
     pub slots: Table,
-    /// Holds the address to write a [`BadId`] to. Absent if the host has checked every slot.
-    pub report: Table,
     /// The more of the two sides' units.
     pub token_units: Divisor,
     pub block_slots: Divisor,
@@ -199,11 +199,8 @@ impl Write {
             } else {
                 (low as i32).into()
             };
-            if !is_valid && value != -1 && index == 0 && self.report.is_present() {
-                tables.report(
-                    tables.read_u64(self.report, 0),
-                    BadId { value, position: token, side: 2 },
-                );
+            if !is_valid && value != -1 && index == 0 {
+                tables.report(Fault { value, position: token, kind: Fault::DESTINATION_ID });
             }
         });
     }

@@ -6,7 +6,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{BadId, Tables};
+use super::Tables;
+use crate::common::fault::Fault;
 use crate::common::table::Table;
 
 /// An id lies within this many cells of its hash. With three cells in four free, about one id in
@@ -21,6 +22,8 @@ const SKIPPED: u32 = u32::MAX;
 #[repr(C)]
 pub struct Collisions {
     pub ids: [Table; 2],
+    /// Holds the address of the cells.
+    pub cells: Table,
     pub id_bytes: [u32; 2],
     pub limits: [u32; 2],
     pub pairs: u32,
@@ -32,10 +35,6 @@ pub struct Collisions {
 }
 
 impl Collisions {
-    /// Among the launch's own tables, these hold the address of a [`BadId`] and that of the cells.
-    pub const REPORT: Table = Table::own(0);
-    pub const CELLS: Table = Table::own(1);
-
     pub const fn cell_bits_for(entries: u32) -> u32 {
         (4 * entries as u64 + PROBES as u64).next_power_of_two().ilog2()
     }
@@ -45,7 +44,7 @@ impl Collisions {
     pub fn find(&self, tables: &impl Tables, (mut entry, threads): (u32, u32)) {
         while entry < self.entries {
             core::hint::cold_path();
-            let (cells, id) = (tables.read_u64(Self::CELLS, 0), self.id(tables, entry));
+            let (cells, id) = (tables.read_u64(self.cells, 0), self.id(tables, entry));
             if id != SKIPPED {
                 self.insert(tables, cells, entry, id);
             }
@@ -116,9 +115,8 @@ impl Collisions {
             let is_read = other >= self.pairs;
             let other = if is_read { other - self.pairs } else { other };
             let value = i64::from(other) << 32 | i64::from(id);
-            let side = BadId::WRITTEN_TWICE + u32::from(is_read);
-            tables
-                .report(tables.read_u64(Self::REPORT, 0), BadId { value, position: writer, side });
+            let kind = if is_read { Fault::READ_AND_WRITTEN } else { Fault::WRITTEN_TWICE };
+            tables.report(Fault { value, position: writer, kind });
         }
     }
 }
@@ -157,7 +155,7 @@ mod tests {
             core::mem::replace(cell, if *cell == expected { new } else { *cell })
         }
 
-        fn report(&self, _: u64, _: BadId) {
+        fn report(&self, _: Fault) {
             self.reported.set(true);
         }
     }
@@ -187,6 +185,7 @@ mod tests {
                     Lists { ids, cells: cells.into(), reported: false.into(), swaps: 0.into() };
                 let collisions = Collisions {
                     ids: [0, 1].map(Table::foreign),
+                    cells: Table::own(0),
                     id_bytes: [4; 2],
                     limits: [LIMIT; 2],
                     pairs: PAIRS,

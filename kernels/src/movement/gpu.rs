@@ -3,7 +3,8 @@
 //! Their methods are safe to call because a value of these types exists only inside a launch
 //! whose parameters the host has vouched for, in a block of whole warps.
 
-use super::{BadId, Bulk, Lane, Runs, ScanLane, Segment, Tables, Tiling, Warp, move_runs};
+use super::{Bulk, Lane, Runs, ScanLane, Segment, Tables, Tiling, Warp, move_runs};
+use crate::common::fault::Fault;
 use crate::common::table::Table;
 #[cfg(feature = "hopper")]
 use crate::cuda::{bulk, shared, tma};
@@ -11,15 +12,17 @@ use crate::cuda::{memory, warp};
 
 pub struct GpuTables {
     own_tables: u64,
+    fault: u64,
 }
 
 impl GpuTables {
     /// # Safety
     /// The launch's parameters describe valid tables and runs, its own tables lie at `own_tables`,
-    /// and its blocks are whole warps with the shared memory that the tiling asks for.
+    /// `fault` is 0 or the address of a [`Fault`], and its blocks are whole warps with the shared
+    /// memory that the tiling asks for.
     #[inline(always)]
-    pub unsafe fn new(own_tables: u64) -> Self {
-        Self { own_tables }
+    pub unsafe fn new(own_tables: u64, fault: u64) -> Self {
+        Self { own_tables, fault }
     }
 
     #[inline(always)]
@@ -77,9 +80,9 @@ impl Tables for GpuTables {
     }
 
     #[inline(always)]
-    fn report(&self, address: u64, bad: BadId) {
-        // SAFETY: the address comes from a valid table, by the contract of `new`.
-        unsafe { memory::store_vector(address, bytemuck::cast(bad), true) }
+    fn report(&self, fault: Fault) {
+        // SAFETY: an address other than 0 is valid, by the contract of `new`.
+        unsafe { memory::store_vector(self.fault, bytemuck::cast(fault), self.fault != 0) }
     }
 }
 

@@ -134,7 +134,7 @@ mod tests {
     use std::vec::Vec;
 
     use super::*;
-    use crate::movement::BadId;
+    use crate::common::fault::Fault;
 
     const GROUP_TOTALS: Table = Table::foreign(1);
     const ENDS: Table = Table::foreign(2);
@@ -170,7 +170,7 @@ mod tests {
             unreachable!()
         }
 
-        fn report(&self, _: u64, _: BadId) {
+        fn report(&self, _: Fault) {
             panic!("a scan has no ids")
         }
     }

@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Collisions, Run, Runs, Tables, Tiling};
 use crate::common::divisor::Divisor;
+use crate::common::fault::Fault;
 use crate::common::table::Table;
 
 /// The six axes, and one more for the small blocks inside a large one.
@@ -47,8 +48,6 @@ pub struct StridedCopy {
     pub loops: [Loop; MAX_LOOPS],
     pub sides: [CopySide; 2],
     pub run_bytes: u64,
-    /// Holds the address to write a [`BadId`] to. Absent if the host has checked every id.
-    pub report: Table,
     /// Only the launch that has the first run looks for them.
     pub collisions: Collisions,
     pub tiling: Tiling,
@@ -61,22 +60,6 @@ pub struct StridedCopy {
     pub allows_padding: u32,
     /// A pair with this destination is skipped, whatever its source. [`NO_PADDING_ID`] is none.
     pub padding_id: i32,
-}
-
-/// An id that was out of range. One store writes all of it, so two reports never mix.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C, align(16))]
-pub struct BadId {
-    pub value: i64,
-    pub position: u32,
-    /// 1 for the source, 2 for the destination, 0 for no report.
-    pub side: u32,
-}
-
-impl BadId {
-    /// In place of a side. The value has the id in its low half, and a second position above it.
-    pub const WRITTEN_TWICE: u32 = 0x100;
-    pub const READ_AND_WRITTEN: u32 = Self::WRITTEN_TWICE + 1;
 }
 
 /// The sums of the loops for one side.
@@ -141,11 +124,9 @@ impl StridedCopy {
     ) {
         let value = self.sides[side].id(entries);
         let is_padding = value == -1 && self.allows_padding != 0;
-        if !self.sides[side].has_valid_id(entries) && !is_padding && self.report.is_present() {
-            tables.report(
-                tables.read_u64(self.report, 0),
-                BadId { value, position: position.id, side: side as u32 + 1 },
-            );
+        if !self.sides[side].has_valid_id(entries) && !is_padding {
+            let kind = if side == 0 { Fault::SOURCE_ID } else { Fault::DESTINATION_ID };
+            tables.report(Fault { value, position: position.id, kind });
         }
     }
 }

@@ -1,17 +1,15 @@
 //! Tables of addresses, sizes and ids, wherever they lie.
 
-use bytemuck::{Pod, Zeroable};
-
-use super::BadId;
+use crate::common::fault::Fault;
 use crate::common::table::Table;
 
-/// The u64s of tables that fit beside the other parameters in the 4,096 bytes of a launch.
-pub const INLINE_U64S: usize = 432;
+/// The sizes in which tables can travel with a launch. Every KiB costs the host a third of a
+/// microsecond, and the longer size fills the 4,096 bytes that a launch may have.
+pub const INLINE_U64S: [usize; 2] = [128, 432];
 
 /// A launch's own tables, passed by value.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C, align(16))]
-pub struct InlineTables(pub [u64; INLINE_U64S]);
+pub struct InlineTables<const U64S: usize>([u64; U64S]);
 
 /// Reads tables.
 pub trait Tables {
@@ -31,6 +29,6 @@ pub trait Tables {
     }
     /// Sets the u32 at `address` to `new` if it is `expected`, atomically, and returns what it was.
     fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32;
-    /// Writes `bad` to the address that the launch was given for it.
-    fn report(&self, address: u64, bad: BadId);
+    /// Tells the host, if it gave the launch an address for that.
+    fn report(&self, fault: Fault);
 }

@@ -7,9 +7,9 @@ use crate::movement::gpu::GpuTables;
 macro_rules! entries {
     ($($name:ident = $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(params: Packing, own_tables: u64) {
+        unsafe extern "ptx-kernel" fn $name(params: Packing, own_tables: u64, fault: u64) {
             // SAFETY: the host passes a checked plan and the address of its tables.
-            let tables = unsafe { GpuTables::new(own_tables) };
+            let tables = unsafe { GpuTables::new(own_tables, fault) };
             let (number, warps) = warp::index_in_grid();
             // SAFETY: the whole warp is here. A uniform number saves registers.
             let place = (unsafe { warp::uniform(number) }, warps);

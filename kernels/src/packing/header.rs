@@ -1,6 +1,6 @@
 //! The header before each layer of a packed block, and how a kernel says what is wrong with a block.
 
-use crate::movement::BadId;
+use crate::common::fault::Fault;
 
 pub const HEADER_BYTES: u32 = 32;
 pub const MAGIC: u32 = u32::from_le_bytes(*b"KVFP");
@@ -38,18 +38,16 @@ impl Field {
         Self::Window,
         Self::Escapes,
     ];
-    /// The lower numbers in a report stand for the sides of a bad id.
-    const FIRST_REPORT: u32 = 3;
 
     #[inline(always)]
-    pub(super) fn report(field: u32, position: u32, found: u32, expected: u32) -> BadId {
+    pub(super) fn fault(field: u32, position: u32, found: u32, expected: u32) -> Fault {
         let value = i64::from(expected) << 32 | i64::from(found);
-        BadId { value, position, side: Self::FIRST_REPORT + field }
+        Fault { value, position, kind: Fault::FIRST_FIELD + field }
     }
 
-    /// The field, its value and the right one, if the report is of a block.
-    pub fn of_report(bad: BadId) -> Option<(Self, u32, u32)> {
-        let field = Self::ALL.get(bad.side.checked_sub(Self::FIRST_REPORT)? as usize)?;
-        Some((*field, bad.value as u32, (bad.value >> 32) as u32))
+    /// The field, its value and the right one, if the fault is that of a block.
+    pub fn of_fault(Fault { value, kind, .. }: Fault) -> Option<(Self, u32, u32)> {
+        let field = Self::ALL.get(kind.checked_sub(Fault::FIRST_FIELD)? as usize)?;
+        Some((*field, value as u32, (value >> 32) as u32))
     }
 }

@@ -45,16 +45,16 @@ const LAUNCH_BOUND: u32 = 768;
 const LOSSLESS_LAUNCH_BOUND: u32 = 640;
 
 const ENTRIES: [Entry; 10] = [
-    Entry::new::<Packing>("kvferry_pack_lossless", LOSSLESS_LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_unpack_lossless", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_pack_int8_f16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_unpack_int8_f16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_pack_int8_bf16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_unpack_int8_bf16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_pack_int4_f16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_unpack_int4_f16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_pack_int4_bf16", LAUNCH_BOUND, 0),
-    Entry::new::<Packing>("kvferry_unpack_int4_bf16", LAUNCH_BOUND, 0),
+    Entry::reporting::<Packing>("kvferry_pack_lossless", LOSSLESS_LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_unpack_lossless", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_pack_int8_f16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_unpack_int8_f16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_pack_int8_bf16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_unpack_int8_bf16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_pack_int4_f16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_unpack_int4_f16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_pack_int4_bf16", LAUNCH_BOUND),
+    Entry::reporting::<Packing>("kvferry_unpack_int4_bf16", LAUNCH_BOUND),
 ];
 
 pub const MODULE: Module =

@@ -12,10 +12,11 @@ use super::{
 };
 use crate::WARP_LANES;
 use crate::common::divisor::Divisor;
+use crate::common::element::BF16;
+use crate::common::fault::Fault;
 use crate::common::simt::{PerLane, any, each, reduce, shuffle};
 use crate::common::table::Table;
-use crate::elementwise::BF16;
-use crate::movement::{BadId, Collisions, Tables};
+use crate::movement::{Collisions, Tables};
 
 /// A lane's part of a tile: 8 channels of each of 4 tokens.
 pub type Rows = [Vector; 4];
@@ -45,8 +46,6 @@ pub struct Packing {
     pub sections: Table,
     /// Present if the plain pool's blocks are listed.
     pub bases: Table,
-    /// Holds the address to write a [`BadId`] to. Absent if nothing can be wrong.
-    pub report: Table,
     /// Only the first launch looks for them.
     pub collisions: Collisions,
     /// Of a block, a head, a token and an element. They wrap.
@@ -101,10 +100,10 @@ impl Packing {
     }
 
     #[inline(always)]
-    fn report(&self, tables: &impl Tables, bad: BadId) {
+    fn report(&self, tables: &impl Tables, fault: Fault) {
         each(|_, lane| {
-            if lane == 0 && self.report.is_present() {
-                tables.report(tables.read_u64(self.report, 0), bad);
+            if lane == 0 {
+                tables.report(fault);
             }
         });
     }
@@ -142,9 +141,13 @@ impl Packing {
         let is_bad = [0, 1].map(|side| ids[side] as u64 >= self.limits[side].into());
         let is_padding = self.has_padding != 0 && ids[1] == self.padding_id.into();
         if any(each(|_, _| is_padding | is_bad[0] | is_bad[1])) {
-            let (value, side) = if is_bad[0] { (ids[0], 1) } else { (ids[1], 2) };
+            let (value, kind) = if is_bad[0] {
+                (ids[0], Fault::SOURCE_ID)
+            } else {
+                (ids[1], Fault::DESTINATION_ID)
+            };
             if !is_padding && (head | row | column) == 0 {
-                self.report(tables, BadId { value, position, side });
+                self.report(tables, Fault { value, position, kind });
             }
             return None;
         }
@@ -320,7 +323,7 @@ impl Packing {
             match check_header(found, [self.header, tile.section.header]).and(rows) {
                 Ok(rows) => self.write_plain(memory, tile, &rows),
                 Err([field, found, expected]) => {
-                    self.report(tables, Field::report(field, tile.position, found, expected));
+                    self.report(tables, Field::fault(field, tile.position, found, expected));
                 }
             }
         });

@@ -22,6 +22,7 @@ pub struct Tally {
     pub work_after_death: usize,
     /// Allocations, registrations, streams, events, graphs and user objects.
     pub live: usize,
+    pub direct_launches: usize,
 }
 
 #[derive(Default)]

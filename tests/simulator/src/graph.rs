@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::machine::{Handle, Work};
+use crate::machine::{Handle, Point, Work};
 use crate::memory::Allocations;
 
 /// Calls its destructor when the last graph lets go.
@@ -30,6 +30,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     pub objects: Vec<Arc<UserObject>>,
     pub launches: usize,
+    /// The end of its latest launch, which the next one waits for on any stream.
+    pub end: Option<Point>,
 }
 
 impl Graph {

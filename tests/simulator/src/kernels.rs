@@ -42,16 +42,17 @@ impl Launch {
         let (params, tables) = (&self.params[0], &self.params[1]);
         let own_tables =
             if tables.len() == 8 { pod_read_unaligned(tables) } else { PARAMETER_SPACE };
+        let fault_address = pod_read_unaligned(&self.params[2]);
         let memory = &Reach::new(memory, self.function.gpu);
-        let reader = Reader { memory, own_tables, inline: tables, lane: 0 };
-        match self.function.entry.name.trim_end_matches("_inline") {
-            name if name == PAIRS.indirect.name || name == PAIRS_BY_LINES.name => {
+        let reader = Reader { memory, own_tables, inline: tables, fault_address, lane: 0 };
+        match self.function.entry.name.trim_end_matches("_short").trim_end_matches("_long") {
+            name if name == PAIRS.name || name == PAIRS_BY_LINES.name => {
                 self.move_runs(reader, pod_read_unaligned::<Pairs>(params))
             }
-            name if name == RAGGED.indirect.name => {
+            name if name == RAGGED.name => {
                 self.move_runs(reader, pod_read_unaligned::<Ragged>(params))
             }
-            name if name == STRIDED.indirect.name || name == STRIDED_BY_LINES.name => {
+            name if name == STRIDED.name || name == STRIDED_BY_LINES.name => {
                 self.move_runs(reader, pod_read_unaligned::<StridedCopy>(params))
             }
             name if name == SCAN.name => self.scan(reader, pod_read_unaligned(params)),

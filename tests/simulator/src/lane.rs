@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use kvferry_kernels::WARP_LANES;
+use kvferry_kernels::common::fault::Fault;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::movement::{
-    self, BadId, Bulk, Collisions, Lane, ScanLane, Segment, Tables, Tiling, VECTOR_BYTES,
+    self, Bulk, Collisions, Lane, ScanLane, Segment, Tables, Tiling, VECTOR_BYTES,
 };
 
 use crate::memory::Reach;
@@ -21,6 +22,7 @@ pub struct Reader<'a> {
     pub memory: &'a Reach<'a>,
     pub own_tables: u64,
     pub inline: &'a [u8],
+    pub fault_address: u64,
     pub lane: u32,
 }
 
@@ -83,8 +85,9 @@ impl Tables for Reader<'_> {
         found
     }
 
-    fn report(&self, address: u64, bad: BadId) {
-        self.write(address, bytemuck::bytes_of(&bad));
+    fn report(&self, fault: Fault) {
+        assert!(self.fault_address != 0, "{fault:?} had nowhere to go");
+        self.write(self.fault_address, bytemuck::bytes_of(&fault));
     }
 }
 

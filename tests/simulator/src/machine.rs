@@ -19,7 +19,7 @@ const PATIENCE: usize = 10_000;
 
 /// The first `position` steps of a stream.
 #[derive(Clone, Copy)]
-struct Point {
+pub struct Point {
     stream: Handle,
     position: usize,
 }
@@ -50,6 +50,8 @@ pub struct Machine {
     pub gpu: usize,
     /// Whether work has always finished by the time that the host asks.
     pub is_prompt: bool,
+    /// Kernels that were not launched from a graph, and so would slow every graph down.
+    pub direct_launches: usize,
     pub memory: Allocations,
     pub graphs: BTreeMap<Handle, Graph>,
     pub captures: BTreeMap<Handle, Capture>,
@@ -211,6 +213,18 @@ impl Machine {
         let graph = graph.ok_or(INVALID_HANDLE)?;
         let launched = graph.clone();
         graph.launches += 1;
-        self.push(stream, move |memory| launched.run(memory))
+        let (resolved, before) = (self.resolve(stream)?, launched.end);
+        self.stream(resolved).pending.extend(before.map(Step::Wait));
+        self.push(stream, move |memory| launched.run(memory))?;
+        let end = self.end_of(resolved);
+        self.graphs.entry(executable).and_modify(|graph| graph.end = Some(end));
+        Ok(())
+    }
+
+    /// For a kernel, or a copy or fill within the GPU, which the real driver does with a kernel.
+    pub fn count_if_direct(&mut self, stream: Handle) -> Outcome {
+        let stream = self.resolve(stream)?;
+        self.direct_launches += usize::from(self.capture_of(stream).is_none());
+        Ok(())
     }
 }

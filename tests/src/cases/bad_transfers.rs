@@ -209,9 +209,11 @@ pub fn on_the_gpu(device: &Device) {
         Pool::new(&Device::cpu(), layers, parts),
         &format!("belongs to GPU {}", crate::tested_gpu()),
     );
-    let elsewhere = pool(&Device::cpu(), Place::Pageable, SMALL, order::UNIVERSAL);
     assert_refused(
-        permute(&gpu, &elsewhere.pool().unwrap()).plan(&auto),
-        &format!("belongs to the CPU, but must belong to GPU {}", crate::tested_gpu()),
+        permute(&gpu, &gpu).on(&Device::cpu()).plan(&auto),
+        &format!(
+            "the source pool belongs to GPU {}, but must belong to the host",
+            crate::tested_gpu()
+        ),
     );
 }

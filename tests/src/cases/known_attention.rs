@@ -50,7 +50,7 @@ pub fn row_with_no_visible_key(device: &Device) {
         uniform.rows(uniform.padded(one_head(2, 2)).mask(DenseMask::bytes(&mask))),
         [2.0, 0.0]
     );
-    let repeated = DenseMask::bytes(&mask).strides([0, 0]);
+    let repeated = DenseMask::bytes(&mask).strides([0; 3]);
     assert_eq!(uniform.rows(uniform.padded(one_head(2, 2)).mask(repeated).causal()), [1.0, 2.0]);
     assert_eq!(uniform.rows(uniform.padded(one_head(2, 0))), [0.0, 0.0]);
 }

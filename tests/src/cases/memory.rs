@@ -1,9 +1,12 @@
 //! Kinds and amounts of memory.
 
 use kvferry::validate::{compare, fill};
-use kvferry::{Device, Error, Ids, Layout, Memory, Options, Pool, Route, Shape, transfer};
+use kvferry::{Device, Error, Ids, Layout, Memory, Options, Pool, Route, Shape, order, transfer};
 
-use crate::support::{Arena, Place, routes, scattered, upload, via};
+use crate::driver;
+use crate::support::pools::{Move, pool};
+use crate::support::raw::{self, Stall};
+use crate::support::{Arena, Place, assert_refused, routes, scattered, upload, via};
 
 pub fn buffers_start_zeroed(device: &Device) {
     drop(Arena::new(device, Place::Device, 5000));
@@ -125,4 +128,73 @@ pub fn a_pool_is_used_as_it_now_is(device: &Device) {
     check(false);
     let _whole = register(0, 2 * HALF);
     check(true);
+}
+
+/// Each rank of an engine may register only its own part of each row of a shared mapping.
+pub fn pinned_in_strips(device: &Device) {
+    const STRIP: usize = 8192;
+    const ROWS: usize = 5;
+    let mut backing = vec![0u8; 2 * STRIP * ROWS + 4096];
+    let skip = backing.as_ptr().align_offset(4096);
+    let host = Memory::new_mut(&mut backing[skip + STRIP..]);
+    let (gpu, shape) =
+        (Arena::new(device, Place::Device, STRIP * ROWS), Shape::mla(ROWS, 1, 1, STRIP));
+    let src = Pool::new(device, Layout::new(shape, "block dim").unwrap(), [gpu.memory()]).unwrap();
+    let rows = Layout::strided(shape, "block dim", &[2 * STRIP as isize, 1]).unwrap();
+    // SAFETY: the pages outlive the registrations, through which they are never read.
+    let register =
+        |row| unsafe { device.register_raw(host.as_ptr().add(2 * STRIP * row), STRIP) }.unwrap();
+    let mut strips = Vec::from_iter((0..ROWS).map(register));
+    let (dst, stream) = (Pool::new(device, rows, [host]).unwrap(), device.stream().unwrap());
+    for route in [Route::Auto, Route::Kernel, Route::CopyEngine, Route::Staged] {
+        let plan = transfer(&src, &dst, 0..ROWS, 0..ROWS).plan(&via(route)).unwrap();
+        assert!(plan.to_string().contains("to pinned memory"), "{plan}");
+        // The first run may allocate, which waits for the stream.
+        plan.run().and_then(|_| Device::cpu().write(host, &vec![0; host.len()])).unwrap();
+        let without_waiting = |scope: &kvferry::Scope<'_, '_>| {
+            let stall = Stall::new(&stream);
+            // SAFETY: the scope waits for the stream.
+            unsafe { plan.enqueue(scope.stream()) }.map(|_| stall.release())
+        };
+        stream.scope(without_waiting).unwrap();
+        let found = Device::cpu().read(host).unwrap();
+        for (row, expected) in found.chunks(2 * STRIP).zip(gpu.initial.chunks(STRIP)) {
+            compare(&row[..STRIP], expected).unwrap();
+            assert!(row[STRIP..].iter().all(|&byte| byte == 0));
+        }
+    }
+    strips.remove(3);
+    assert_refused(transfer(&src, &dst, [0], [0]).plan(&via(Route::Kernel)), "pageable");
+}
+
+pub fn running_out_of_memory_for_staging(device: &Device) {
+    let shape =
+        Shape { blocks: 3, layers: 32, kv: 2, tokens: 16, heads: 1, dim: 512, element_bytes: 8 };
+    let [gpu, pinned] = [(Place::Device, order::VLLM_NHD), (Place::Pinned, order::OPERATIONAL)]
+        .map(|(place, order)| pool(device, place, shape, order));
+    let offload = Move::blocks(&gpu, &pinned, &[2, 0], &[0, 2]);
+    let check = |route, expected| {
+        let plan = offload.transfer().plan(&via(route)).unwrap();
+        assert_eq!(
+            (plan.route(), offload.trial().verify(|| plan.run())),
+            (Route::Staged, Ok(expected))
+        );
+    };
+    let with_64_mib_free = |work: &dyn Fn()| {
+        let (mut hog, bytes) = (0u64, device.free_bytes().unwrap() - (64 << 20));
+        // SAFETY: the pointer is to a local, and the memory is freed once.
+        unsafe {
+            raw::in_context(|| driver!(cuMemAlloc_v2(&raw mut hog, bytes)));
+            work();
+            raw::in_context(|| driver!(cuMemFree_v2(hog)));
+        }
+    };
+    device.load_kernels().and_then(|()| device.release_scratch()).unwrap();
+    with_64_mib_free(&|| {
+        assert_refused(device.reserve_staging(&Options::new()), "cuMemAlloc");
+        check(Route::Auto, Route::Kernel);
+        check(Route::Staged, Route::Staged);
+    });
+    device.reserve_staging(&Options::new()).unwrap();
+    with_64_mib_free(&|| check(Route::Auto, Route::Staged));
 }

@@ -117,7 +117,7 @@ pub fn two_shapes_are_staged_as_whole_blocks(device: &Device) {
         );
         let plan =
             transfer(&src.pool(), &dst.pool(), &ids[from], &ids[to]).plan(&Options::new()).unwrap();
-        let can_batch = device.info().unwrap().has_batch_copy;
+        let can_batch = Device::has_batch_copy();
         assert_eq!(plan.route(), if can_batch { Route::Staged } else { Route::Kernel }, "{plan}");
         Trial::new(&src.specimen, &dst.specimen, src.pieces(dst, &slots, 0..12, None))
             .verify(|| plan.run())

@@ -27,6 +27,8 @@ mod soundness;
 mod streams;
 mod transfers;
 mod two_gpus;
+pub mod types;
+mod work;
 mod writes;
 
 use kvferry::Device;
@@ -47,7 +49,8 @@ pub fn all() -> Vec<Case> {
         bad_pairs: on_the_host, on_the_gpu;
         device_tables: random_tables, sizes_in_several_rounds, tables_are_read_at_run_time, bad_tables;
         memory: buffers_start_zeroed, pageable_memory, two_registrations, offsets_past_4_gib,
-            running_out_of_memory, scratch_is_bounded, a_pool_is_used_as_it_now_is;
+            running_out_of_memory, scratch_is_bounded, a_pool_is_used_as_it_now_is, pinned_in_strips,
+            running_out_of_memory_for_staging;
         streams: legacy_stream, batch_modes, capture, foreign_capture, tables_in_flight, stream_order,
             pageable_source_follows_the_stream, one_plan_on_two_streams, scope_waits_after_a_panic,
             context_is_left_alone, owners_outlive_their_work, owners_may_free_memory_during_a_capture;
@@ -64,6 +67,9 @@ pub fn all() -> Vec<Case> {
             two_views_of_one_memory;
         packing: every_route_gives_the_cpu_s_bytes, ids_on_the_device_in_a_graph, damage_is_named_and_stays_in_bounds,
             what_a_packed_pool_cannot_do;
+        types: transfers, writes;
+        work: each_run_has_its_own_fault, an_unasked_fault_fails_the_next_call, a_work_orders_and_times_its_run,
+            used_bytes_follows_the_writers_of_its_block, layers_are_staged_together;
         bad_transfers: on_the_host, on_the_gpu;
         queued_transfers: layer_by_layer, one_layer_of_a_plan, consecutive_host_slots_are_staged,
             ids_in_flight, follows_its_stream, capture,

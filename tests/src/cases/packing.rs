@@ -338,7 +338,7 @@ pub fn what_a_packed_pool_cannot_do(device: &Device) {
     assert_refused(permute(&plain, &packed).plan(&via(Route::CopyEngine)), "cannot pack");
     assert_refused(Pool::join(&[plain.clone(), packed.clone()]), "pool 1 is packed as int8");
     assert_refused(Pool::like(&packed, 1, cache.arena.memory()), "is packed as int8");
-    assert_refused(plain.packed_block_bytes(Codec::Int8, Element::F32), "must be bf16 or f16");
+    assert_refused(plain.packed_block_bytes(Codec::Int8, Element::F32), "must be f16 or bf16");
     let inside = Pool::packed(&plain, Codec::Int8, Element::Bf16, 1, cache.arena.memory()).unwrap();
     assert_refused(transfer(&plain, &inside, [4], [0]).plan(&Options::new()), "overlaps");
     assert!(first.blocks() == before);

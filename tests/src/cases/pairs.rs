@@ -230,7 +230,7 @@ pub fn pages_of_many_layers_are_staged(device: &Device) {
             for (src, dst, mut pieces) in [(&gpu, &host, out), (&host, &gpu, back)] {
                 let plan =
                     |pieces: &[Piece], route| device.plan_copy(src.pairs(dst, pieces), &via(route));
-                let can_batch = device.info().unwrap().has_batch_copy;
+                let can_batch = Device::has_batch_copy();
                 assert!(!can_batch || plan(&pieces, Route::Auto).unwrap().route() == Route::Staged);
                 assert_eq!(plan(&pieces, Route::Staged).unwrap().run(), Ok(Route::Staged));
                 dst.assert_received(src, &pieces, other_page);

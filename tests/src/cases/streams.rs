@@ -38,7 +38,7 @@ pub fn legacy_stream(device: &Device) {
 
 pub fn batch_modes(device: &Device) {
     let (pieces, room) = scattered(2500, 24);
-    let has_batch = device.info().unwrap().has_batch_copy;
+    let has_batch = Device::has_batch_copy();
     let is_off = std::env::var("KVFERRY_BATCH_COPY").is_ok_and(|value| value == "0");
     assert_eq!(has_batch, !is_off && device.info().unwrap().driver_version >= (12, 8));
     let best = if has_batch { Route::Batch } else { Route::Loop };
@@ -233,9 +233,7 @@ pub fn owners_outlive_their_work(device: &Device) {
     stream.synchronize().unwrap();
     await_release();
 
-    let graph = ForeignGraph::capture(&stream, || {
-        assert!(stream.keep_alive(owner.clone()).unwrap().is_none())
-    });
+    let graph = ForeignGraph::capture(&stream, || stream.keep_alive(owner.clone()).unwrap());
     device.release_scratch().unwrap();
     assert_eq!(Arc::strong_count(&owner), 2);
     drop(graph);
@@ -260,7 +258,7 @@ pub fn owners_may_free_memory_during_a_capture(device: &Device) {
     let [captured, other] = [(); 2].map(|()| device.stream().unwrap());
     let graph = ForeignGraph::capture(&captured, || drop(captured.keep_alive(of_graph)));
     ForeignGraph::capture(&captured, || {
-        other.keep_alive(of_stream).unwrap().unwrap().wait().unwrap();
+        other.keep_alive(of_stream).and_then(|()| other.synchronize()).unwrap();
         drop(graph);
         assert_eq!([(); 2].map(|()| results.recv_timeout(Duration::from_secs(60))), [Ok(0); 2]);
     });

@@ -29,10 +29,11 @@ pub fn routes(device: &Device, places: [Place; 2]) -> Vec<Route> {
     if !places.contains(&Place::Device) {
         routes.push(Route::Cpu);
     }
-    if let Some(info) = device.info() {
+    if device.info().is_some() {
         routes.extend([Route::CopyEngine, Route::BatchOrLoop, Route::Loop]);
         let is_wsl = std::env::var_os("KVFERRY_SIMULATED_WSL").is_some();
-        let can_batch = info.has_batch_copy && !(is_wsl && places.contains(&Place::Registered));
+        let can_batch =
+            Device::has_batch_copy() && !(is_wsl && places.contains(&Place::Registered));
         routes.extend(can_batch.then_some(Route::Batch));
         routes.extend((!places.contains(&Place::Pageable)).then_some(Route::Kernel));
     }

@@ -39,6 +39,23 @@ pub fn fail_calls(name: &CStr, code: i32, count: usize) {
     fail.unwrap()(name.as_ptr(), code, count);
 }
 
+/// As the simulator defines it. Linking that crate would put a second driver in this program.
+#[repr(C)]
+pub struct Tally {
+    pub calls: usize,
+    pub failed: [u8; 64],
+    pub work_after_death: usize,
+    pub live: usize,
+    pub direct_launches: usize,
+}
+
+/// # Panics
+/// Unless the driver is the simulator.
+pub fn tally() -> Tally {
+    // SAFETY: the simulator's function has this type, and a real driver has no such function.
+    unsafe { DRIVER.get::<extern "C" fn() -> Tally>("kvferry_simulator_tally").unwrap()() }
+}
+
 /// Runs `work` with the simulator finishing work before it is asked about, as an idle GPU soon does.
 /// It tells `work` whether the driver is the simulator.
 pub fn promptly<T>(work: impl FnOnce(bool) -> T) -> T {

@@ -83,9 +83,12 @@ fn main() -> ExitCode {
             pools::mixed_pools(ours, &gpu())
         }));
         trials.push(trial("packing".into(), has_gpu, move || pools::packing(ours, &gpu())));
+        trials.push(trial("types_and_work".into(), has_gpu, move || {
+            pools::types_and_work(ours, &gpu())
+        }));
         trials.push(trial("writes".into(), has_gpu, move || pools::writes(ours, &gpu())));
         trials.push(trial("knows_the_batch_call".into(), has_gpu, move || {
-            assert_eq!(has_batch, gpu().info().unwrap().has_batch_copy);
+            assert_eq!(has_batch, Device::has_batch_copy());
         }));
         trials.push(trial("kvbm::refused_batches".into(), mode == "simulated", move || {
             in_context(|| kvbm::refused_batches(ours, &gpu()))

@@ -382,3 +382,80 @@ pub fn bad_arguments(library: &Library) {
     refused(send(&dst, [&[0], &[0]], &Options { route: c"fast".as_ptr(), ..DEFAULTS }), "`fast`");
     to.assert_untouched();
 }
+
+pub fn types_and_work(library: &Library, device: &Device) {
+    type Submit = unsafe extern "C" fn(
+        Address,
+        Address,
+        *const i64,
+        *const i64,
+        usize,
+        bool,
+        *const Options,
+        RawStream,
+        &mut Address,
+    ) -> i32;
+    let ordinal = device.info().expect("a GPU").ordinal as i32;
+    let [from, to] = [(); 2].map(|()| Arena::new(device, Place::Device, BYTES));
+    let (ids, stream) = (upload(device, &[3i64, 9]), device.stream().unwrap());
+    // SAFETY: the functions have these types, and the memory outlives the work, which is waited for.
+    unsafe {
+        let with_element = library
+            .function::<unsafe extern "C" fn(Address, i32, &mut Address) -> i32>(
+                "kvferry_pool_with_element",
+            );
+        let typed = |arena, element| {
+            let untyped =
+                Pool::new(library, ordinal, c"block token head dim", &[], Arena::memory(arena))
+                    .unwrap();
+            let mut pool = Pool(library, 0);
+            assert_eq!(with_element(untyped.1, element, &mut pool.1), 0);
+            pool
+        };
+        let [f16, bf16, integers] = [typed(&from, 1), typed(&to, 2), typed(&to, 6)];
+        assert_ne!(f16.send("kvferry_transfer", &bf16, [&[0], &[0]], null()), 0);
+        assert!(
+            library.text("kvferry_last_error").contains("layer 0 of the destination holds bf16")
+        );
+        assert_eq!(
+            library.function::<unsafe extern "C" fn(i32) -> i32>("kvferry_reserve_staging")(
+                ordinal
+            ),
+            0
+        );
+
+        let (options, ids) =
+            (Options { ids_on_device: [1, 0], ..DEFAULTS }, ids.memory().as_ptr().cast::<i64>());
+        let submit = |index: usize, work: &mut Address| {
+            library.function::<Submit>("kvferry_submit")(
+                f16.1,
+                integers.1,
+                ids.wrapping_add(index),
+                &1,
+                1,
+                false,
+                &options,
+                stream.as_raw(),
+                work,
+            )
+        };
+        let wait =
+            library.function::<unsafe extern "C" fn(Address, &mut f64) -> i32>("kvferry_work_wait");
+        let done = library
+            .function::<unsafe extern "C" fn(Address, &mut bool) -> i32>("kvferry_work_done");
+        let block = library.function::<unsafe extern "C" fn(Address, RawStream) -> i32>(
+            "kvferry_work_block_stream",
+        );
+        let (mut good, mut bad, mut seconds, mut is_done) = (0, 0, 0.0, false);
+        assert_eq!([submit(0, &mut good), submit(1, &mut bad), block(bad, null_mut())], [0; 3]);
+        device.legacy_stream().unwrap().synchronize().unwrap();
+        assert_eq!([wait(good, &mut seconds), done(good, &mut is_done)], [0; 2]);
+        assert!(is_done && seconds > 0.0);
+        assert_eq!([done(bad, &mut is_done), wait(bad, &mut seconds)], [1; 2]);
+        assert!(library.text("kvferry_last_error").contains("position 0 is 9"));
+        [good, bad, 0].into_iter().for_each(|work| {
+            library.function::<unsafe extern "C" fn(Address)>("kvferry_work_destroy")(work)
+        });
+    }
+    to.assert_received(&from, &[Piece { src: 96, dst: 32, bytes: 32 }], "the good work");
+}

@@ -1,6 +1,7 @@
 //! What only the simulated driver can stage. Each scenario has a process of its own, since many
 //! end the context or the process.
 
+mod costs;
 mod mistakes;
 mod recovery;
 mod sweep;
@@ -55,6 +56,8 @@ fn child<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<S
 
 fn main() -> ExitCode {
     let scenarios = scenarios! {
+        costs::a_small_transfer_makes_few_calls;
+        costs::no_transfer_launches_a_kernel_directly;
         mistakes::trusting_a_failed_wait;
         mistakes::freeing_under_a_copy => "freed under a copy";
         mistakes::leaving_an_edge_out_of_a_graph;

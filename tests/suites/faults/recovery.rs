@@ -107,7 +107,8 @@ pub fn scratch_outlives_its_work_when_waits_fail() {
             // SAFETY: the specimens outlive the wait below.
             unsafe { moved.transfer().plan(&via(route))?.enqueue(&stream) }?;
             fail_calls(c"cuEventSynchronize", UNKNOWN, usize::MAX);
-            assert!(device.release_scratch().is_err());
+            // Only staging memory is waited for. Unfinished work keeps its tables.
+            assert_eq!(device.release_scratch().is_err(), route == Route::Staged);
             fail_calls(c"", 0, 0);
             stream.synchronize()
         };

@@ -8,16 +8,19 @@ use kvferry::{
     Attention, AttentionShape, Conv2d, ConvKernel, ConvShape, Device, Element, Error, Graph,
     Layout, Options, Result, Route, Shape, Tokens, order, transfer,
 };
-use kvferry_tests::support::raw::DRIVER;
+use kvferry_tests::support::raw::tally;
 
 pub const FAULT: &str = "KVFERRY_SIMULATED_FAULT";
 const OUT_OF_MEMORY: i32 = 2;
 const ILLEGAL_ADDRESS: i32 = 700;
-/// A GPU keeps a stream and an event for batches, and one idle stream.
-const KEPT: usize = 3;
+/// A GPU keeps one idle stream.
+const KEPT: usize = 1;
 /// Calls whose failure need not be reported: they give something back, or enter the context to do
-/// so, or ask whether the driver has the batch call.
-const MAY_PASS: [&str; 8] = [
+/// so, or ask whether it is time to; or they ask whether the driver has the batch call; or they
+/// allocate staging memory, which a transfer can do without.
+const MAY_PASS: [&str; 10] = [
+    "cuEventQuery",
+    "cuMemAlloc",
     "Free",
     "Destroy",
     "Unregister",
@@ -27,20 +30,6 @@ const MAY_PASS: [&str; 8] = [
     "cuGetProcAddress",
     "Unload",
 ];
-
-/// As the simulator defines it. Linking that crate would put a second driver in this program.
-#[repr(C)]
-struct Tally {
-    calls: usize,
-    failed: [u8; 64],
-    work_after_death: usize,
-    live: usize,
-}
-
-fn tally() -> Tally {
-    // SAFETY: the driver is the simulator, whose function has this type.
-    unsafe { DRIVER.get::<extern "C" fn() -> Tally>("kvferry_simulator_tally").unwrap()() }
-}
 
 fn transfers(device: &Device) -> Result<()> {
     // With this many ids, the kernel's tables come from the table pool.
@@ -120,7 +109,8 @@ pub fn run_job_under(fault: &str) {
         }
         Err(error) => panic!("the failure of {failed} became `{error}`"),
     }
-    assert_eq!(after.work_after_death, 0, "after {failed}");
+    // The call that follows a failure which may pass is the first to hear of it.
+    assert!(after.work_after_death <= usize::from(may_pass), "after {failed}");
     if code != ILLEGAL_ADDRESS {
         job().unwrap_or_else(|error| panic!("{error}, in the job after the failure of {failed}"));
         assert!(

@@ -20,13 +20,14 @@ def _is_compiling(array: Any) -> bool:
     return bool(torch.compiler.is_compiling())
 
 
-def run(function: Callable[..., Any], arguments: tuple[Any, ...], out: Any, stream: Any) -> Any:
-    if stream is None:
-        result = function(*arguments, None)
+def run(function: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], first: Any) -> Any:
+    """Calls a native function, which allocates as the library of `first` does."""
+    if (stream := arguments.get("stream")) is None:
+        result = function(arguments)
     else:
-        with made_current(stream, arguments[0]):
-            result = function(*arguments, stream)
-    if is_torch(out):
+        with made_current(stream, first):
+            result = function(arguments)
+    if is_torch(out := arguments.get("out")):
         mark_written([out])
     return result
 
@@ -57,20 +58,21 @@ def write(
 
     `k` and `v` are `[tokens, heads, dim]` on the pool's GPU, with any strides, and `v` is None for
     a pool with no kv axis, such as MLA's. A slot of -1 is skipped. Slots on the GPU are read when
-    the work runs, and one that is out of range is skipped and reported by `Work.check_ids`.
+    the work runs, and one that is out of range is skipped and reported as a fault of the `Work`.
 
     Into a pool of float8_e4m3fn or float8_e5m2, each value is divided by its scale and rounded, and
     saturates. A scale is a number, or float32 on the GPU with one entry or one for each head.
 
-    It runs on `stream`, by default the current one. Under `torch.compile` it returns None.
+    It runs on `stream`, by default the current one. Under `torch.compile` it returns None, and the
+    next call on any pool raises its fault.
     """
-    arguments = (pool, layer, k, v, slots, k_scale, v_scale)
     if _is_compiling(k):
         from . import ops
 
-        ops.trace(ops.trace_write, arguments, stream)
+        arguments = {"layer": layer, "k": k, "v": v, "slots": slots, "stream": stream}
+        ops.trace(ops.trace_write, dict(arguments, pool=pool, k_scale=k_scale, v_scale=v_scale))
         return None
-    return _native.write(*arguments, stream)
+    return _native.write(pool, layer, k, v, slots, k_scale, v_scale, stream)
 
 
 def attention(
@@ -131,15 +133,38 @@ def attention(
     `max_seqlen_q`. It runs on `stream`, by default the current one. `portable` forces the sm_80
     kernels, and `explain` prints which kernels run, and why.
     """
-    inputs = (q, k, v, mask, causal, scale, window, top_left, cu_seqlens_q, cu_seqlens_k)
-    bounds = (max_seqlen_q, max_seqlen_k, key_lengths, block_table)
-    extras = (bias, softcap, sinks, k_scale, v_scale, batch_invariant)
-    arguments = (*inputs, *bounds, *extras, out, return_lse, portable, explain)
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "mask": mask,
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "top_left": top_left,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_k": max_seqlen_k,
+        "key_lengths": key_lengths,
+        "block_table": block_table,
+        "bias": bias,
+        "softcap": softcap,
+        "sinks": sinks,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "batch_invariant": batch_invariant,
+        "out": out,
+        "return_lse": return_lse,
+        "portable": portable,
+        "explain": explain,
+        "stream": stream,
+    }
     if _is_compiling(q):
         from . import ops
 
-        return ops.trace(ops.trace_attention, arguments, stream)
-    result = run(_native.attention, arguments, out, stream)
+        return ops.trace(ops.trace_attention, arguments)
+    result = run(_native.attention, arguments, q)
     return _forward_only("attention", result, (q, k, v, bias, sinks, k_scale, v_scale, out))
 
 
@@ -150,9 +175,9 @@ def conv2d(
     stride: int | tuple[int, int] = 1,
     padding: int | tuple[int, int] = 0,
     dilation: int | tuple[int, int] = 1,
-    out_dtype: object = None,
-    *,
     groups: int = 1,
+    *,
+    out_dtype: object = None,
     relu: bool = False,
     out: Array | None = None,
     portable: bool = False,
@@ -169,12 +194,23 @@ def conv2d(
     A given `out` needs only adjacent channels. It runs on `stream`, by default the current one.
     `portable` forces the sm_80 kernels, and `explain` prints which kernel runs, and why.
     """
-    if isinstance(out_dtype, int):  # PyTorch has groups in this position.
-        raise TypeError(f"out_dtype is {out_dtype}, but must be a type; pass groups= by name")
-    options = (out_dtype, relu, out, portable, explain, groups)
-    arguments = (x, w, bias, stride, padding, dilation, *options)
+    arguments = {
+        "x": x,
+        "w": w,
+        "bias": bias,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "out_dtype": out_dtype,
+        "relu": relu,
+        "out": out,
+        "portable": portable,
+        "explain": explain,
+        "stream": stream,
+    }
     if _is_compiling(x):
         from . import ops
 
-        return ops.trace(ops.trace_conv2d, arguments, stream)
-    return _forward_only("conv2d", run(_native.conv2d, arguments, out, stream), (x, w, bias, out))
+        return ops.trace(ops.trace_conv2d, arguments)
+    return _forward_only("conv2d", run(_native.conv2d, arguments, x), (x, w, bias, out))

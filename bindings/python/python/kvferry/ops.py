@@ -16,18 +16,21 @@ from ._compute import run
 
 __all__: list[str] = []
 
-_ATTENTION = """Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False,
+Arguments = dict[str, Any]
+
+_SCALES = "float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"
+_ATTENTION = f"""Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=False,
     float? scale=None, SymInt[]? window=None, bool top_left=False, Tensor? cu_seqlens_q=None,
     Tensor? cu_seqlens_k=None, SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None,
-    Tensor? key_lengths=None, Tensor? block_table=None, bool portable=False, bool explain=False,
-    Tensor? bias=None, float? softcap=None, Tensor? sinks=None, bool batch_invariant=False,
-    float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"""
+    Tensor? key_lengths=None, Tensor? block_table=None, Tensor? bias=None, float? softcap=None,
+    Tensor? sinks=None, {_SCALES}, bool batch_invariant=False, bool portable=False,
+    bool explain=False"""
 _CONV2D = """Tensor x, Tensor w, Tensor? bias=None, int[2] stride=1, int[2] padding=0,
-    int[2] dilation=1, ScalarType? out_dtype=None, bool relu=False, bool portable=False,
-    bool explain=False, int groups=1"""
-
-_WRITE = """Tensor(a!)[] caches, str axes, int layer, Tensor k, Tensor? v, Tensor slots,
-    float? k_scale=None, float? v_scale=None, Tensor? k_scales=None, Tensor? v_scales=None"""
+    int[2] dilation=1, int groups=1, ScalarType? out_dtype=None, bool relu=False,
+    bool portable=False, bool explain=False"""
+_WRITE = f"Tensor(a!)[] caches, str axes, int layer, Tensor k, Tensor? v, Tensor slots, {_SCALES}"
+_TABLES = ("cu_seqlens_q", "cu_seqlens_k", "key_lengths", "block_table", "slots")
+_PAIRS = ("stride", "padding", "dilation")
 
 _library = torch.library.Library("kvferry", "DEF")
 
@@ -57,7 +60,8 @@ def forward_only(name: str, result: Any, inputs: Sequence[Any]) -> Any:
     return _ForwardOnly.apply(result, name, *(each for each in inputs if each is not result))
 
 
-def _no_gradient(_: Any, name: str, *__: Any) -> None:
+def _no_gradient(arguments: Arguments) -> None:
+    name = arguments["name"]
     raise RuntimeError(f"kvferry.{name} is forward only, so no gradient can pass through it")
 
 
@@ -78,92 +82,88 @@ def _with_autograd(name: str) -> Callable[..., Any]:
 
 
 def _register(
-    schema: str, real: Callable[..., Any], fake: Callable[..., Any], computes: bool = True
+    schema: str,
+    real: Callable[[Arguments], Any],
+    fake: Callable[[Arguments], Any],
+    computes: bool = True,
 ) -> None:
     name = _library.define(" ".join(schema.split()))
-    defaults = [
-        argument.default_value
-        for argument in getattr(torch.ops.kvferry, name).default._schema.arguments
-    ]
+    parameters = getattr(torch.ops.kvferry, name).default._schema.arguments
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
 
-    def with_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
+    def by_name(function: Callable[[Arguments], Any]) -> Callable[..., Any]:
         """The dispatcher leaves out trailing arguments that have their defaults."""
-        return lambda *given: function(*given, *defaults[len(given) :])
+        return lambda *given: function(defaults | dict(zip(defaults, given, strict=False)))
 
-    _library.impl(name, with_defaults(real), "CompositeExplicitAutograd")
+    _library.impl(name, by_name(real), "CompositeExplicitAutograd")
     _library.impl(
         name, _with_autograd(name) if computes else torch.library.fallthrough_kernel, "Autograd"
     )
-    torch.library.register_fake(f"kvferry::{name}", with_defaults(fake), lib=_library)
+    torch.library.register_fake(f"kvferry::{name}", by_name(fake), lib=_library)
 
 
-def _split_scales(scales: Any) -> list[Any]:
+def _scale(arguments: Arguments, name: str) -> Any:
     """A schema has no argument that is a number or a tensor, so each scale has two."""
-    numbers = [None if isinstance(scale, torch.Tensor) else scale for scale in scales]
-    return numbers + [scale if isinstance(scale, torch.Tensor) else None for scale in scales]
+    return arguments[name] if arguments[f"{name}s"] is None else arguments[f"{name}s"]
 
 
-def _join_scales(split: Any) -> list[Any]:
-    return [a if b is None else b for a, b in zip(split[:2], split[2:], strict=True)]
+def _write(arguments: Arguments) -> None:
+    caches, axes = arguments["caches"], arguments["axes"]
+    pool = _native.Pool(caches, f"kv | {axes}") if caches[1:] else _native.Pool(caches[0], axes)
+    tokens = (arguments[name] for name in ("layer", "k", "v", "slots"))
+    scales = (_scale(arguments, name) for name in ("k_scale", "v_scale"))
+    _native.write(pool, *tokens, *scales, None)._log_as_compiled()
 
 
-def _write(caches: list[Any], axes: str, *arguments: Any) -> None:
-    pool = (
-        _native.Pool(caches, f"kv | {axes}") if len(caches) > 1 else _native.Pool(caches[0], axes)
-    )
-    _native.write(pool, *arguments[:-4], *_join_scales(arguments[-4:]), None)
+def _attention(arguments: Arguments) -> Any:
+    scales = {name: _scale(arguments, name) for name in ("k_scale", "v_scale")}
+    return run(_native.attention, arguments | scales, arguments["q"])
 
 
-def _attention(out: Any, return_lse: bool, *arguments: Any) -> Any:
-    *inputs, portable, explain, bias, softcap, sinks, is_invariant = arguments[:-4]
-    extras = (bias, softcap, sinks, *_join_scales(arguments[-4:]), is_invariant)
-    return run(_native.attention, (*inputs, *extras, out, return_lse, portable, explain), out, None)
+def _new_output(arguments: Arguments) -> Any:
+    return arguments["q"].new_empty(*arguments["q"].shape[:-1], arguments["v"].shape[-1])
 
 
-def _new_output(q: Any, _: Any, v: Any, *__: Any) -> Any:
-    return q.new_empty(*q.shape[:-1], v.shape[-1])
+def _attention_into(arguments: Arguments) -> Any:
+    result = _attention(arguments)
+    return result[1] if arguments["return_lse"] else result.new_empty(0, dtype=torch.float32)
 
 
-def _attention_into(out: Any, return_lse: bool, *arguments: Any) -> Any:
-    result = _attention(out, return_lse, *arguments)
-    return result[1] if return_lse else out.new_empty(0, dtype=torch.float32)
-
-
-def _fake_attention_into(out: Any, return_lse: bool, *arguments: Any) -> Any:
-    q, _, _, mask, _, _, _, _, starts, _, most, *_ = arguments
-    if not return_lse:
+def _fake_attention_into(arguments: Arguments) -> Any:
+    q, out, most = arguments["q"], arguments["out"], arguments["max_seqlen_q"]
+    if not arguments["return_lse"]:
         shape = [0]
     elif q.dim() == 4:
         shape = list(q.shape[:3])
     elif out.dim() == 4:
         shape = list(out.shape[:3])
     else:
-        scores = (each for each in (mask, arguments[16]) if each is not None and each.dim() > 1)
-        rows = [each.shape[-2] for each in scores if each.shape[-2] != 1]
-        shape = [starts.shape[0] - 1, q.shape[1], [*rows, q.shape[0] if most is None else most][0]]
+        scores = (arguments[name] for name in ("mask", "bias") if arguments[name] is not None)
+        rows = [each.shape[-2] for each in scores if each.dim() > 1 and each.shape[-2] != 1]
+        batch = arguments["cu_seqlens_q"].shape[0] - 1
+        shape = [batch, q.shape[1], [*rows, q.shape[0] if most is None else most][0]]
     return out.new_empty(shape, dtype=torch.float32)
 
 
-def _conv2d(out: Any, *arguments: Any) -> Any:
-    x, w, bias, *pairs, out_dtype, relu, portable, explain, groups = arguments
-    geometry = [_pair(pair) for pair in pairs]
-    options = (out_dtype, relu, out, portable, explain, groups)
-    return run(_native.conv2d, (x, w, bias, *geometry, *options), out, None)
+def _conv2d(arguments: Arguments) -> Any:
+    pairs = {name: _pair(arguments[name]) for name in _PAIRS}
+    return run(_native.conv2d, arguments | pairs, arguments["x"])
 
 
-def _conv2d_into(out: Any, *arguments: Any) -> None:
-    _conv2d(out, *arguments)
+def _conv2d_into(arguments: Arguments) -> None:
+    _conv2d(arguments)
 
 
-def _fake_conv2d(x: Any, w: Any, _: Any, *arguments: Any) -> Any:
-    *pairs, out_dtype = arguments[:4]
+def _fake_conv2d(arguments: Arguments) -> Any:
+    x, w, pairs = arguments["x"], arguments["w"], (_pair(arguments[name]) for name in _PAIRS)
     height, width = (
         (side + 2 * padding - dilation * (taps - 1) - 1) // stride + 1
         for side, taps, stride, padding, dilation in zip(
-            x.shape[2:], w.shape[2:], *map(_pair, pairs), strict=True
+            x.shape[2:], w.shape[2:], *pairs, strict=True
         )
     )
-    return x.new_empty(x.shape[0], height, width, w.shape[0], dtype=out_dtype).permute(0, 3, 1, 2)
+    y = x.new_empty(x.shape[0], height, width, w.shape[0], dtype=arguments["out_dtype"])
+    return y.permute(0, 3, 1, 2)
 
 
 def _pair(given: Any) -> list[int]:
@@ -171,42 +171,43 @@ def _pair(given: Any) -> list[int]:
     return sides * 2 if len(sides) == 1 else sides
 
 
-_register(f"write({_WRITE}) -> ()", _write, lambda *_: None, computes=False)
+_register(f"write({_WRITE}) -> ()", _write, lambda _: None, computes=False)
 _register(
     "no_gradient(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
     _no_gradient,
-    lambda gradient, _, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+    lambda given: given["gradient"].new_empty(given["shape"], dtype=given["dtype"]),
     computes=False,
 )
-_register(
-    f"attention({_ATTENTION}) -> Tensor",
-    lambda *arguments: _attention(None, False, *arguments),
-    _new_output,
-)
+_register(f"attention({_ATTENTION}) -> Tensor", _attention, _new_output)
 _register(
     f"attention_into(Tensor(a!) out, bool return_lse, {_ATTENTION}) -> Tensor",
     _attention_into,
     _fake_attention_into,
 )
-_register(
-    f"conv2d({_CONV2D}) -> Tensor", lambda *arguments: _conv2d(None, *arguments), _fake_conv2d
-)
-_register(f"conv2d_into(Tensor(a!) out, {_CONV2D}) -> ()", _conv2d_into, lambda *_: None)
+_register(f"conv2d({_CONV2D}) -> Tensor", _conv2d, _fake_conv2d)
+_register(f"conv2d_into(Tensor(a!) out, {_CONV2D}) -> ()", _conv2d_into, lambda _: None)
 
 
-def trace(function: Callable[..., Any], arguments: tuple[Any, ...], stream: Any) -> Any:
+def trace(function: Callable[[Arguments], Any], given: Arguments) -> Any:
+    """Calls `function` on the stream that was given, with arguments of the operators' types."""
+    arguments = {}
+    for name, value in given.items():
+        is_tensor = isinstance(value, torch.Tensor)
+        if name in _TABLES and value is not None and not is_tensor:
+            arguments[name] = torch.tensor(value)
+        elif name in ("k_scale", "v_scale") and is_tensor:
+            arguments[name + "s"] = value
+        else:
+            arguments[name] = _pair(value) if name in _PAIRS else value
+    stream = arguments.pop("stream")
     if stream is None:
-        return function(*arguments)
+        return function(arguments)
     with torch.cuda.stream(stream):
-        return function(*arguments)
+        return function(arguments)
 
 
-def _table(given: Any) -> Any:
-    return given if given is None or isinstance(given, torch.Tensor) else torch.tensor(given)
-
-
-def trace_write(pool: _native.Pool, layer: int, k: Any, v: Any, slots: Any, *scales: Any) -> None:
-    source = pool._source
+def trace_write(arguments: Arguments) -> None:
+    source, layer = arguments.pop("pool")._source, arguments.pop("layer")
     if source is None or any(name not in ("layer", "kv") for name in source[1]):
         raise ValueError("a compiled write needs a pool of tensors that lists only layer and kv")
     arrays, listed, lengths, axes = source
@@ -217,28 +218,23 @@ def trace_write(pool: _native.Pool, layer: int, k: Any, v: Any, slots: Any, *sca
         each = len(arrays) // layers
         arrays = arrays[layer::layers] if listed[0] == "kv" else arrays[layer * each :][:each]
         layer = 0
-    torch.ops.kvferry.write(list(arrays), axes, layer, k, v, _table(slots), *_split_scales(scales))
+    torch.ops.kvferry.write(list(arrays), axes, layer, **arguments)
 
 
-def trace_attention(*arguments: Any) -> Any:
-    inputs, starts, bounds = arguments[:8], arguments[8:10], arguments[10:12]
-    lengths, pages, bias, softcap, sinks, k_scale, v_scale, is_invariant = arguments[12:20]
-    out, return_lse, portable, explain = arguments[20:]
-    tables = (*map(_table, starts), *bounds, _table(lengths), _table(pages))
-    extras = (bias, softcap, sinks, is_invariant, *_split_scales((k_scale, v_scale)))
-    given = (*inputs, *tables, portable, explain, *extras)
+def trace_attention(arguments: Arguments) -> Any:
+    out, return_lse = arguments.pop("out"), arguments.pop("return_lse")
     if out is None and not return_lse:
-        return torch.ops.kvferry.attention(*given)
-    out = _new_output(*inputs) if out is None else out
-    lse = torch.ops.kvferry.attention_into(out, return_lse, *given)
+        return torch.ops.kvferry.attention(**arguments)
+    out = _new_output(arguments) if out is None else out
+    lse = torch.ops.kvferry.attention_into(out, return_lse, **arguments)
     return (out, lse) if return_lse else out
 
 
-def trace_conv2d(*arguments: Any) -> Any:
-    x, w, bias, stride, padding, dilation, out_dtype, relu, out, *options = arguments
-    out_dtype = getattr(torch, out_dtype) if isinstance(out_dtype, str) else out_dtype
-    geometry = (_pair(stride), _pair(padding), _pair(dilation))
+def trace_conv2d(arguments: Arguments) -> Any:
+    if isinstance(arguments["out_dtype"], str):
+        arguments["out_dtype"] = getattr(torch, arguments["out_dtype"])
+    out = arguments.pop("out")
     if out is None:
-        return torch.ops.kvferry.conv2d(x, w, bias, *geometry, out_dtype, relu, *options)
-    torch.ops.kvferry.conv2d_into(out, x, w, bias, *geometry, out_dtype, relu, *options)
+        return torch.ops.kvferry.conv2d(**arguments)
+    torch.ops.kvferry.conv2d_into(out, **arguments)
     return out

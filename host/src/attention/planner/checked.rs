@@ -76,11 +76,7 @@ impl<'a> Checked<'a> {
             is_fp8: request.fp8.is_some().into(),
             window: request.window.map(|keys| keys.min(UNBOUNDED as usize) as u32),
             is_bottom_right: (request.diagonal == Diagonal::BottomRight).into(),
-            is_bf16: match request.element {
-                Element::F16 => 0,
-                Element::Bf16 => 1,
-                Element::F32 => unreachable!("`check_is_half` has refused it"),
-            },
+            is_bf16: (request.element == Element::Bf16).into(),
             ..Params::zeroed()
         };
         let mut computation = Computation::new();

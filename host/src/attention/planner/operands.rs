@@ -188,15 +188,10 @@ impl<'a> DenseMask<'a> {
         Self { element_bytes: 2, ..Self::bytes(memory) }
     }
 
-    /// The strides of batch and query, in elements. A stride of 0 repeats the mask.
+    /// Makes it `[batch, head, query, key]`, with these strides of batch, head and query, in elements.
+    /// A stride of 0 repeats the mask.
     #[must_use]
-    pub fn strides(self, [batch, query]: [usize; 2]) -> Self {
-        self.for_each_head([batch, 0, query])
-    }
-
-    /// Makes it `[batch, head, query, key]`, with these strides of batch, head and query.
-    #[must_use]
-    pub fn for_each_head(self, strides: [usize; 3]) -> Self {
+    pub fn strides(self, strides: [usize; 3]) -> Self {
         Self { strides: Some(strides), ..self }
     }
 
@@ -256,9 +251,7 @@ pub(super) fn floats<'a>(
     axes: [(usize, usize); 4],
     computation: &mut Computation<'a>,
 ) -> Result<Broadcast> {
-    let is_bf16 = match element {
-        Element::F16 | Element::F32 => 0,
-        Element::Bf16 => 1,
-    };
+    element.check_is_half_or_f32(format_args!("the type of {name}"))?;
+    let is_bf16 = (element == Element::Bf16).into();
     Ok(Broadcast { is_bf16, ..broadcast(name, memory, element.bytes(), axes, computation)? })
 }

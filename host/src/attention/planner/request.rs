@@ -214,6 +214,7 @@ impl<'a> Attention<'a> {
 
     /// Asks for the prefill kernel with this many query rows in a tile, for tuning and testing. An error
     /// lists those that this device and head size have.
+    #[doc(hidden)]
     pub fn tile_rows(self, rows: usize) -> Self {
         Self { tile_rows: Some(rows), ..self }
     }

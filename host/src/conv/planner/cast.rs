@@ -3,7 +3,7 @@
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::conv::{CAST, Cast, HELPER_THREADS};
 
-use super::{MAX_DEPTH, code, volume};
+use super::{MAX_DEPTH, volume};
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::Computation;
 use crate::{Element, Memory, Result};
@@ -37,7 +37,7 @@ pub fn cast<'a>(
             channels,
             taps,
             count,
-            element: code(element),
+            element: element.code(),
         };
         computation.launch(CAST, &cast, count.div_ceil(HELPER_THREADS));
     }

@@ -1,7 +1,8 @@
 //! Picks a convolution's tile, its split-K factor, and how Hopper loads its input.
 
+use kvferry_kernels::common::element::F32;
 use kvferry_kernels::common::tile::{ROW_BYTES, WARPGROUP_ROWS};
-use kvferry_kernels::conv::{F32, HOPPER, MAX_SPLITS, PORTABLE, Tiling, Variant};
+use kvferry_kernels::conv::{HOPPER, MAX_SPLITS, PORTABLE, Tiling, Variant};
 
 use super::ConvKernel;
 use super::hopper::{self, Halo};

@@ -1,12 +1,13 @@
 //! Plans a convolution as an implicit GEMM.
 
 use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::common::element::F32;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::common::tile::ATOM_COLUMNS;
-use kvferry_kernels::conv::{F32, HELPER_THREADS, Output, Params, SUM, Sum};
+use kvferry_kernels::conv::{HELPER_THREADS, Output, Params, SUM, Sum};
 
 use super::choice::{Choice, Product};
-use super::{Conv2d, ConvKernel, MAX_TILES, code, divisor, hopper};
+use super::{Conv2d, ConvKernel, MAX_TILES, divisor, hopper};
 use crate::Result;
 use crate::error::check_range;
 use crate::exec::compute::Computation;
@@ -29,7 +30,7 @@ pub fn plan(
         filters: common.group_filters.get() as usize,
         taps: filter_height * filter_width,
         channels,
-        input: code(conv.element),
+        input: conv.element.code(),
         is_hopper,
         halo: hopper::Halo::new(&shape, common.output).filter(|_| is_hopper),
         sms: hardware.sms as usize,
@@ -74,7 +75,7 @@ fn path(conv: &Conv2d, hardware: Hardware, is_vectorised: bool) -> (bool, &'stat
         (false, "it was asked for")
     } else if !hardware.has_wgmma {
         (false, "the portable kernels are in use")
-    } else if code(conv.element) == F32 {
+    } else if conv.element.code() == F32 {
         (false, "f32 input is rounded as it is loaded")
     } else if !is_vectorised {
         (false, "tensor maps need 16-byte alignment, and channels in multiples of 8")

@@ -12,7 +12,7 @@ mod request;
 use bytemuck::Zeroable;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
-use kvferry_kernels::conv::{BF16, F16, F32, Output, Params};
+use kvferry_kernels::conv::{Output, Params};
 
 pub use self::cast::cast;
 pub use self::request::{Conv2d, ConvKernel, ConvShape};
@@ -29,14 +29,6 @@ const FEW_CHANNELS: usize = 32;
 
 fn divisor(value: usize) -> Divisor {
     Divisor::new(value as u32)
-}
-
-fn code(element: Element) -> u32 {
-    match element {
-        Element::F16 => F16,
-        Element::Bf16 => BF16,
-        Element::F32 => F32,
-    }
 }
 
 fn volume(extents: &[usize]) -> u128 {
@@ -59,6 +51,10 @@ pub fn plan<'a>(
     check_range("the number of input pixels", volume(&shape.input[..3]), 0, MAX_PIXELS)?;
     check_range("the number of output pixels", volume(&extents[..3]), 0, MAX_PIXELS)?;
     check_range("the size of a filter", volume(&shape.weights[1..]), 1, MAX_DEPTH)?;
+    conv.element.check_is_half_or_f32("the type of the input")?;
+    conv.output_element.check_is_half_or_f32("the type of the output")?;
+    conv.bias
+        .map_or(Ok(()), |(_, element)| element.check_is_half_or_f32("the type of the bias"))?;
     let mut computation = Computation::new();
     computation.summary = format!(
         "conv2d of {:?} by {:?}, {} to {}",
@@ -134,8 +130,8 @@ fn output<'a>(
         size: flipped([height, width]).map(Divisor::new),
         pixels: (images * height * width) as u32,
         filters: filters as u32,
-        element: code(conv.output_element),
-        bias_element: conv.bias.map_or(0, |(_, element)| code(element)),
+        element: conv.output_element.code(),
+        bias_element: conv.bias.map_or(0, |(_, element)| element.code()),
         has_relu: conv.has_relu.into(),
         is_aligned: (filters.is_multiple_of(8) && (address | image | y | x).is_multiple_of(16))
             .into(),

@@ -10,20 +10,15 @@ const MAX_SIDE: usize = 1 << 24;
 
 /// The extents of a convolution. Pairs are height, then width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub struct ConvShape {
     /// The input: images, height, width and channels.
     pub input: [usize; 4],
     /// The weights: filters, height, width and the channels of one group.
     pub weights: [usize; 4],
-    /// The step between windows.
-    pub stride: [usize; 2],
-    /// Zeros on each side.
-    pub padding: [usize; 2],
-    /// The step between a filter's taps.
-    pub dilation: [usize; 2],
-    /// Channels and filters are each cut into this many groups, and a filter sees only its own.
-    pub groups: usize,
+    pub(crate) stride: [usize; 2],
+    pub(crate) padding: [usize; 2],
+    pub(crate) dilation: [usize; 2],
+    pub(crate) groups: usize,
 }
 
 impl ConvShape {
@@ -32,25 +27,26 @@ impl ConvShape {
         Self { input, weights, stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
     }
 
-    /// Sets the stride.
+    /// Sets the step between windows.
     #[must_use]
     pub const fn stride(self, stride: [usize; 2]) -> Self {
         Self { stride, ..self }
     }
 
-    /// Sets the padding.
+    /// Sets the zeros on each side.
     #[must_use]
     pub const fn padding(self, padding: [usize; 2]) -> Self {
         Self { padding, ..self }
     }
 
-    /// Sets the dilation.
+    /// Sets the step between a filter's taps.
     #[must_use]
     pub const fn dilation(self, dilation: [usize; 2]) -> Self {
         Self { dilation, ..self }
     }
 
-    /// Sets the groups. As many as the input has channels make a depthwise convolution.
+    /// Cuts the channels and the filters into groups, of which a filter sees only its own.
+    /// As many as the input has channels make a depthwise convolution.
     #[must_use]
     pub const fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }

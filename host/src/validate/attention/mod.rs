@@ -191,7 +191,7 @@ impl AttentionTrial {
             MaskPattern::RandomHalves => attention.mask(DenseMask::halves(mask)),
             MaskPattern::RandomByHead => {
                 let [batch, head, query, _] = self.problem.mask_strides();
-                attention.mask(DenseMask::bytes(mask).for_each_head([batch, head, query]))
+                attention.mask(DenseMask::bytes(mask).strides([batch, head, query]))
             }
         };
         let [sinks, bias, key_scales] = self.extras.each_ref().map(DeviceBuffer::memory);

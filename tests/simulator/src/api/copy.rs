@@ -24,6 +24,12 @@ fn copy(machine: &mut Machine, dst: u64, src: u64, bytes: u64, stream: Handle) -
         INVALID_VALUE,
     )?;
     let resolved = machine.resolve(stream)?;
+    if [src, dst]
+        .iter()
+        .all(|&start| machine.memory.find(start).is_some_and(|found| found.kind.is_device()))
+    {
+        machine.count_if_direct(stream)?;
+    }
     let is_eager = machine.capture_of(resolved).is_none();
     let [early, waits] = [src, dst].map(|start| is_eager && machine.memory.find(start).is_none());
     // SAFETY: the range is an allocation, or pageable memory that the caller vouches for.
@@ -44,6 +50,7 @@ export! {
     fn cuMemsetD8Async(start: u64, value: u8, bytes: usize, stream: Handle) {
         let mut machine = machine()?;
         require(value == 0 && machine.memory.suits_dma(start, bytes as u64), INVALID_VALUE)?;
+        machine.count_if_direct(stream)?;
         machine.push(stream, move |memory| {
             assert!(memory.suits_dma(start, bytes as u64), "freed under a memset");
             // SAFETY: the range is allocated.

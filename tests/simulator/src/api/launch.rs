@@ -1,14 +1,16 @@
 //! Modules and launches.
 
 use std::ffi::c_char;
+use std::sync::Arc;
 
 use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::manifest::MODULES;
 
 use super::{current_gpu, machine, machine_outside_capture, read};
 use crate::codes::*;
+use crate::graph::Node;
 use crate::kernels::{Function, Launch};
-use crate::machine::Handle;
+use crate::machine::{Handle, Work};
 
 /// A module is its PTX and its GPU. Neither it nor its functions are ever freed.
 type Module = &'static (String, usize);
@@ -28,12 +30,11 @@ fn has_bulk(ptx: &str) -> bool {
 
 /// # Safety
 /// `params` has a pointer for each of the entry's parameters.
-unsafe fn launch(
+unsafe fn work_of(
     function: &Function,
     [blocks, threads, shared_bytes]: [u32; 3],
-    stream: Handle,
     params: *const *const u8,
-) -> Outcome {
+) -> Outcome<Work> {
     require(function.gpu == current_gpu()?, INVALID_HANDLE)?;
     let most_shared = function.entry.shared_bytes.max(if function.has_bulk {
         crate::most_shared_bytes()
@@ -49,7 +50,34 @@ unsafe fn launch(
     });
     let launch =
         Launch { function: *function, blocks, threads, shared_bytes, params: params.collect() };
-    machine()?.push(stream, move |memory| launch.run(memory))
+    Ok(Arc::new(move |memory| launch.run(memory)))
+}
+
+fn launch(stream: Handle, work: Work) -> Outcome {
+    let mut machine = machine()?;
+    machine.count_if_direct(stream)?;
+    machine.push(stream, move |memory| work(memory))
+}
+
+/// A `CUDA_KERNEL_NODE_PARAMS` of the first version.
+#[repr(C)]
+struct NodeParams {
+    function: &'static Function,
+    blocks: [u32; 3],
+    threads: [u32; 3],
+    shared_bytes: u32,
+    params: *const *const u8,
+}
+
+impl NodeParams {
+    /// # Safety
+    /// As for [`work_of`].
+    unsafe fn node(&self) -> Outcome<Node> {
+        let grid = [self.blocks[0], self.threads[0], self.shared_bytes];
+        // SAFETY: the same contract.
+        let work = unsafe { work_of(self.function, grid, self.params) }?;
+        Ok(Node { work, after: Vec::new(), stream: 0 })
+    }
 }
 
 export! {
@@ -89,13 +117,29 @@ export! {
         shared_bytes: u32, stream: Handle, params: *const *const u8, _: usize,
     ) {
         // SAFETY: the same contract.
-        unsafe { launch(function, [blocks, threads, shared_bytes], stream, params) }?
+        launch(stream, unsafe { work_of(function, [blocks, threads, shared_bytes], params) }?)?
     }
 
     fn cuLaunchKernelEx(config: &Config, function: &Function, params: *const *const u8, _: usize) {
         let Config { blocks: [blocks, ..], threads: [threads, ..], shared_bytes, stream } = *config;
         // SAFETY: the same contract.
-        unsafe { launch(function, [blocks, threads, shared_bytes], stream, params) }?
+        launch(stream, unsafe { work_of(function, [blocks, threads, shared_bytes], params) }?)?
+    }
+
+    // A node goes by the handle of its graph, which has just the one.
+    fn cuGraphAddKernelNode(node: &mut Handle, graph: Handle, _: usize, dependencies: usize, params: &NodeParams) {
+        // SAFETY: the same contract.
+        let nodes = vec![unsafe { params.node() }?];
+        require(dependencies == 0, INVALID_VALUE)?;
+        machine()?.graphs.get_mut(&graph).ok_or(INVALID_VALUE)?.nodes = nodes;
+        *node = graph
+    }
+
+    fn cuGraphExecKernelNodeSetParams(executable: Handle, node: Handle, params: &NodeParams) {
+        // SAFETY: the same contract.
+        let (nodes, mut machine) = (vec![unsafe { params.node() }?], machine()?);
+        require(machine.graphs.contains_key(&node), INVALID_VALUE)?;
+        machine.graphs.get_mut(&executable).ok_or(INVALID_VALUE)?.nodes = nodes
     }
 
     fn cuLaunchHostFunc(stream: Handle, callback: unsafe extern "C" fn(usize), data: usize) {

@@ -45,8 +45,12 @@ fn code_of(name: &str, call: impl FnOnce() -> Outcome) -> i32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn kvferry_simulator_tally() -> faults::Tally {
-    let live = MACHINE.lock().expect("a panic here aborts").live();
-    faults::Tally { live, ..faults::faults().tally }
+    let machine = MACHINE.lock().expect("a panic here aborts");
+    faults::Tally {
+        live: machine.live(),
+        direct_launches: machine.direct_launches,
+        ..faults::faults().tally
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{machine, machine_outside_capture};
 use crate::capture::MODE;
 use crate::codes::*;
-use crate::graph::UserObject;
+use crate::graph::{Graph, UserObject};
 use crate::machine::Handle;
 
 export! {
@@ -53,6 +53,12 @@ export! {
             Some(id) if machine.captures[&id].is_invalid => (2, 0),
             Some(id) => (1, id),
         }
+    }
+
+    fn cuGraphCreate(graph: &mut Handle, _: u32) {
+        let machine = &mut *machine()?;
+        *graph = machine.new_handle();
+        machine.graphs.insert(*graph, Graph { gpu: machine.gpu, ..Graph::default() })
     }
 
     fn cuGraphInstantiateWithFlags(executable: &mut Handle, graph: Handle, _: u64) {

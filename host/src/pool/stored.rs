@@ -1,0 +1,98 @@
+//! Pools whose blocks are contiguous, in an order that users keep on disk.
+
+use super::component::{self, Component};
+use crate::error::check_range;
+use crate::{Axis, Element, Error, Layout, Memory, Pool, Result, Shape, order};
+
+/// The version of the order of bytes in a block of [`Pool::like`].
+pub const BLOCK_FORMAT: u32 = 1;
+
+/// Consecutive bytes of a block, in the order `layer kv token head dim`.
+struct Section {
+    member: usize,
+    layer: usize,
+    kv: usize,
+    shape: Shape,
+    element: Option<Element>,
+}
+
+fn bytes_of_a_block(shape: Shape) -> usize {
+    Axis::ALL[1..]
+        .iter()
+        .map(|&axis| shape.extent(axis))
+        .fold(shape.element_bytes, usize::saturating_mul)
+}
+
+/// Returns the bytes of `memory` that the blocks take.
+pub(super) fn check_room(memory: Memory, blocks: usize, block_bytes: usize) -> Result<usize> {
+    let blocks_of = format_args!("{blocks} blocks of {block_bytes} bytes");
+    let bytes = blocks.checked_mul(block_bytes).ok_or_else(|| Error::overflow(blocks_of))?;
+    let what = format_args!("the length of the memory for {blocks_of}");
+    check_range(what, memory.len(), bytes, isize::MAX as usize).map(|()| bytes)
+}
+
+impl<'a> Pool<'a> {
+    /// The bytes of one block, with all its layers and no gaps. For a packed pool, they are the room
+    /// that a packed block takes.
+    pub fn block_bytes(&self) -> usize {
+        let each = self.inner.components.iter().map(|each| bytes_of_a_block(each.layout.shape()));
+        each.fold(0, usize::saturating_add)
+    }
+
+    /// The pool that suits offloading `pool`: `blocks` blocks of its shape and types, each
+    /// [`block_bytes`](Self::block_bytes) long, end to end from the start of `memory`.
+    ///
+    /// A block holds each joined pool in turn, as `layer kv token head dim`, whatever the layout
+    /// of `pool`. Later releases keep that order; see [`BLOCK_FORMAT`].
+    pub fn like(pool: &Pool, blocks: usize, memory: impl Into<Memory<'a>>) -> Result<Self> {
+        pool.check_is_plain("the pool to make another like")?;
+        let (memory, block_bytes) = (memory.into().unbound(), pool.block_bytes());
+        let bytes = check_room(memory, blocks, block_bytes)?;
+
+        let (mut components, mut start) = (Vec::new(), 0usize);
+        for Section { member, layer, kv, shape, element } in pool.sections()? {
+            let whole = Shape { blocks, ..shape };
+            let layout =
+                Layout::new(whole, order::OPERATIONAL)?.padded(Axis::Block, block_bytes)?;
+            let parts = vec![memory.slice(start.min(bytes)..)?.slice(..layout.part_bytes())?];
+            components.push(Component {
+                member,
+                origin: [0, layer, kv, 0, 0, 0],
+                whole,
+                element,
+                layout,
+                parts,
+            });
+            start = start.saturating_add(bytes_of_a_block(shape));
+        }
+        let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
+        let layout = components[0].layout.clone();
+        Self::assemble(&pool.device_for(memory)?, members, components, layout, None)
+    }
+
+    /// One for each joined pool whose layers are alike, and else one for each layer's K or V.
+    fn sections(&self) -> Result<Vec<Section>> {
+        let mut sections = Vec::new();
+        for (member, &shape) in self.inner.members.iter().enumerate() {
+            let own = self.inner.components.iter().filter(|each| each.member == member);
+            let row = |shape: Shape| (shape.heads, shape.dim, shape.element_bytes);
+            let element = own.clone().next().and_then(|first| first.element);
+            let is_alike =
+                |each: &Component| row(each.whole) == row(shape) && each.element == element;
+            if shape.layers * shape.kv == 0 || own.clone().all(is_alike) {
+                sections.push(Section { member, layer: 0, kv: 0, shape, element });
+                continue;
+            }
+            component::check_count(sections.len() + shape.layers * shape.kv)?;
+            for (layer, kv) in
+                (0..shape.layers).flat_map(|layer| (0..shape.kv).map(move |kv| (layer, kv)))
+            {
+                let holder = own.clone().find(|each| each.holds(layer, kv));
+                let Component { whole, element, .. } = *holder.expect("components leave no gap");
+                let shape = Shape { layers: 1, kv: 1, ..whole };
+                sections.push(Section { member, layer, kv, shape, element });
+            }
+        }
+        Ok(sections)
+    }
+}
