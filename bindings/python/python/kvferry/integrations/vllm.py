@@ -190,8 +190,9 @@ class _Worker(base.OffloadingWorker):
                 stream.wait_stream(torch.cuda.current_stream(stream.device))
             for plan in plans:
                 job.works.append(plan.run(stream))
-                # Once a work has been asked, another job's call does not raise its fault.
-                job.works[-1].done()
+                # Once asked, a work keeps its fault for `collect`, and fails no other job.
+                with contextlib.suppress(*_FAILURES):
+                    job.works[-1].done()
         except _FAILURES:
             job.fail()
             if stream is not None:
