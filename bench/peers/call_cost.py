@@ -1,4 +1,4 @@
-"""The host's cost of a transfer from Python. `bench transfer --job planning` is Rust's."""
+"""The cost of a small transfer from Python. `bench transfer --job planning` is Rust's."""
 
 import functools
 import statistics
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from caches import Llama
+from caches import PAGE_TOKENS, Llama, seconds
 
 import kvferry
 
@@ -26,10 +26,15 @@ def microseconds(candidates: dict[str, Callable[[], object]]) -> dict[str, float
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def to_completion(candidates: dict[str, Callable[[], object]]) -> dict[str, float]:
+    times = seconds(list(candidates.values()), ROUNDS)
+    return {name: 1e6 * taken for name, taken in zip(candidates, times, strict=True)}
+
+
 def main() -> None:
     llama = Llama(1024)
     print(f"{torch.cuda.get_device_name()}: microseconds, and those of Tensor.copy_ over them")
-    for blocks in (1, 4, 16):
+    for blocks in (1, 4, 16, 64):
         for step, direction in ((1, "out"), (-1, "back")):
             pools = [llama.gpu, llama.cpu][::step]
             arrays = [llama.gpu_ids[:blocks], llama.cpu_ids[:blocks]][::step]
@@ -45,9 +50,10 @@ def main() -> None:
             }
             for name, ids in forms.items():
                 candidates[name] = functools.partial(kvferry.transfer, pools[0], pools[1], *ids)
-            times = microseconds(candidates)
-            cells = (f"{name} {t:5.1f} {times['copy_'] / t:.2f}" for name, t in times.items())
-            print(f"{blocks:3} blocks {direction:<5}", *cells, sep="  ")
+            for until, timer in (("returned", microseconds), ("done", to_completion)):
+                times = timer(candidates)
+                cells = (f"{name} {t:6.1f} {times['copy_'] / t:.2f}" for name, t in times.items())
+                print(f"{blocks * PAGE_TOKENS:4} tokens {direction:<5}{until:<8}", *cells, sep="  ")
 
 
 if __name__ == "__main__":

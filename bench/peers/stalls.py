@@ -16,10 +16,12 @@ import kvferry
 ROUNDS = 7
 
 
-def held_ms(call: Callable[[], object], before: Callable[[], object] = lambda: None) -> float:
+def held_ms(
+    call: Callable[[], object], before: Callable[[], object] = lambda: None, rounds: int = ROUNDS
+) -> float:
     """The median time until `call` returns."""
     times = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         before()
         start = time.perf_counter()
         call()
@@ -29,21 +31,41 @@ def held_ms(call: Callable[[], object], before: Callable[[], object] = lambda: N
 
 
 def urgent_load(llama: Llama) -> None:
+    """How it fares depends on what its stream did last, so that varies, and the worst counts."""
     urgent, busy = torch.cuda.Stream(), torch.cuda.Stream()
 
-    def load() -> None:
-        llama.move(True, llama.gpu_ids[:16], llama.cpu_ids[:16], stream=urgent).wait()
+    def move(is_load: bool = True, blocks: int = 16, **options: Any) -> None:
+        ids = llama.gpu_ids[:blocks], llama.cpu_ids[:blocks]
+        llama.move(is_load, *ids, stream=urgent, **options).wait()
 
-    def queue(is_load: bool) -> None:
+    def plain_copy() -> None:
+        with torch.cuda.stream(urgent):
+            llama.dma(True, 16)
+
+    earlier: list[Callable[[], object]] = [
+        lambda: None,
+        move,
+        lambda: move(is_load=False),
+        lambda: move(blocks=256),
+        lambda: move(route="kernel"),
+        lambda: move(blocks=1, route="copy_engine"),
+        plain_copy,
+    ]
+
+    def queue(is_load: bool, first: Callable[[], object]) -> None:
+        first()
+        torch.cuda.synchronize()
         for _ in range(3):
             llama.move(is_load, llama.gpu_ids[16:], llama.cpu_ids[16:], stream=busy)
         time.sleep(0.005 + np.random.default_rng().random() * 0.002)
 
-    alone = held_ms(load)
+    alone = held_ms(move)
     for is_load, name in ((True, "loads"), (False, "offloads")):
-        behind = held_ms(load, functools.partial(queue, is_load))
+        set_ups = [functools.partial(queue, is_load, first) for first in earlier]
+        times = [held_ms(move, set_up, rounds=1) for set_up in set_ups * 3]
+        median, worst = alone / statistics.median(times), alone / max(times)
         print(
-            f"16 blocks beside 4 GB of {name}: {behind:.2f} ms; alone / that {alone / behind:.2f}"
+            f"16 blocks beside 4 GB of {name}: {median:.2f} of its speed alone; worst {worst:.2f}"
         )
 
 

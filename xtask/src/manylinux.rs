@@ -61,9 +61,9 @@ pub fn cargo_build(arch: Arch) -> Result<Command> {
 /// maturin itself refuses a wheel that needs more than its tag says.
 pub fn wheel(arch: Arch) -> Result<PathBuf> {
     let mut maturin = python::maturin()?;
-    // maturin wraps zig in a script of its own, and cargo rebuilds all that another linker made.
-    maturin.arg("--target-dir").arg(shell::target_dir().join("maturin-zig"));
-    maturin.args(["--release", "--zig", "--target", &arch.target(), "--compatibility"]);
+    // maturin wraps zig in a script of its own, and cargo rebuilds what another linker made. The
+    // wheel's profile has its own folder, so the two never undo each other's work.
+    maturin.args(["--zig", "--target", &arch.target(), "--compatibility"]);
     arch.prepare(maturin.arg(format!("manylinux_2_{GLIBC_MINOR}")))?;
     python::wheel(maturin)
 }

@@ -22,13 +22,28 @@ type BumpVersion = unsafe extern "C" fn(tensor: *const usize);
 /// Where a tensor's memory starts, and how much there is.
 type Place = [u64; 2];
 
+/// The start of NumPy's `PyArrayObject`, which is a part of its stable C interface.
+#[repr(C)]
+struct NumpyArray {
+    head: pyo3::ffi::PyObject,
+    data: u64,
+}
+
+/// `array` is an `ndarray`.
+fn numpy_place(array: &Bound<PyAny>) -> PyResult<Place> {
+    // SAFETY: every `ndarray` starts with these fields, and the GIL is held.
+    let data = unsafe { (*array.as_ptr().cast::<NumpyArray>()).data };
+    Ok([data, array.getattr(intern!(array.py(), "nbytes"))?.extract()?])
+}
+
 pub struct Guard {
     /// A `kvferry._lifetimes.Watched`, which keeps the tensors below alive.
     watched: Held,
     getters: Vec<Getter>,
     /// One on each storage.
     tensors: Vec<(usize, Place)>,
-    has_numpy_arrays: bool,
+    /// The NumPy arrays that own the memory.
+    numpy_arrays: Vec<(Held, Place)>,
     /// One on each version counter of autograd's.
     versioned: Vec<usize>,
     bump_version: Option<BumpVersion>,
@@ -54,10 +69,12 @@ impl Guard {
             field(name)?.try_iter()?.map(pointer).collect::<PyResult<Vec<usize>>>()
         };
         let tensors = pointers(intern!(py, "tensors"))?;
+        let placed = |array: Bound<PyAny>| Ok((Held::new(array.clone()), numpy_place(&array)?));
+        let numpy_arrays: Vec<_> = field(intern!(py, "numpy_arrays"))?.extract()?;
         let mut guard = Self {
             getters: getters.into_iter().map(getter).collect(),
             tensors: Vec::new(),
-            has_numpy_arrays: field(intern!(py, "numpy_arrays"))?.is_truthy()?,
+            numpy_arrays: numpy_arrays.into_iter().map(placed).collect::<PyResult<_>>()?,
             versioned: pointers(intern!(py, "versioned"))?,
             // SAFETY: as above, and 0 becomes `None`.
             bump_version: unsafe {
@@ -85,21 +102,16 @@ impl Guard {
 
     /// Fails if an array no longer has the memory that it had.
     pub fn check(&self, py: Python) -> PyResult<()> {
-        let watched = self.watched.bind(py);
-        let moved =
-            self.tensors.iter().position(|&(tensor, place)| self.place(py, tensor) != place);
-        let name: Option<String> = match moved {
-            Some(index) => watched.getattr("names")?.get_item(index)?.extract()?,
-            None if self.has_numpy_arrays => {
-                watched.call_method0(intern!(py, "moved_numpy_array"))?.extract()?
-            }
-            None => None,
+        let tensors = self.tensors.iter().map(|&(tensor, place)| self.place(py, tensor) == place);
+        let arrays = self.numpy_arrays.iter();
+        let arrays = arrays.map(|(array, place)| numpy_place(array.bind(py)).ok() == Some(*place));
+        let Some(moved) = tensors.chain(arrays).position(|is_there| !is_there) else {
+            return Ok(());
         };
-        name.map_or(Ok(()), |name| {
-            Err(PyRuntimeError::new_err(format!(
-                "the memory of {name} has been moved or resized; make the pool or plan again"
-            )))
-        })
+        let name = self.watched.bind(py).getattr("names")?.get_item(moved)?;
+        Err(PyRuntimeError::new_err(format!(
+            "the memory of {name} has been moved or resized; make the pool or plan again"
+        )))
     }
 
     /// Tells PyTorch that `queue` uses the arrays, and returns whether that keeps them safe.

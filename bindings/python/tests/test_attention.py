@@ -206,7 +206,7 @@ def test_bad_arguments(torch):
         ({"cu_seqlens_q": [0, 8, 4]}, ValueError, "entry 2 of the query starts is 4"),
         ({"window": (-2, 0)}, ValueError, r"window\[0\] is -2"),
         ({"k_scale": 2.0}, ValueError, "k and v hold f16, not float8_e4m3fn"),
-        ({"k": q.to(torch.float8_e4m3fn)}, TypeError, "v holds f16, but must hold what k does"),
+        ({"k": q.to(torch.float8_e4m3fn)}, TypeError, "v holds f16, but must hold .* like k"),
         (dict.fromkeys("kv", q.to(torch.float8_e5m2)), ValueError, "is e5m2, but must be e4m3"),
         ({"bias": q[0]}, ValueError, r"broadcasts to \[2, 4, 10, 10\]"),
         ({"sinks": q[0, 0, 0]}, ValueError, r"sinks has the shape \[64\], but must have \[4\]"),

@@ -261,7 +261,7 @@ def test_tables_of_any_strides_and_errors_that_name_their_argument(torch):
     assert paged.equal(kvferry.attention(q, first, first))
     with pytest.raises(kvferry.RangeError, match="block_table has 25769803776 entries"):
         kvferry.attention(q, pages, pages, block_table=table[:, :1].expand(3, 2**33))
-    with pytest.raises(TypeError, match="v holds bf16, but must hold what k does"):
+    with pytest.raises(TypeError, match="v holds bf16, but must hold .* like k"):
         kvferry.attention(q, first.to(torch.float8_e4m3fn), first)
 
 

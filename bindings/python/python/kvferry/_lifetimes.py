@@ -93,17 +93,13 @@ class Watched:
         ndarray = getattr(imported("numpy"), "ndarray", ())
         owners = {}
         for name, array in arrays:
-            if isinstance(array, ndarray):
-                while isinstance(array.base, ndarray):
+            # A proxy can fool `isinstance`, and the guard reads the array's C fields.
+            if issubclass(type(array), ndarray):
+                while issubclass(type(array.base), ndarray):
                     array = array.base
-                owners[id(array)] = (name, array, (array.ctypes.data, array.nbytes))
-        self.numpy_arrays = list(owners.values())
+                owners[id(array)] = (name, array)
+        self.names += [name for name, _ in owners.values()]
+        self.numpy_arrays = [array for _, array in owners.values()]
 
     def is_temporary(self) -> bool:
         return self.can_be_lent and bool(imported("torch").cuda.is_current_stream_capturing())
-
-    def moved_numpy_array(self) -> str | None:
-        for name, array, place in self.numpy_arrays:
-            if (array.ctypes.data, array.nbytes) != place:
-                return name
-        return None
