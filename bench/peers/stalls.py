@@ -79,7 +79,7 @@ def by_layer(llama: Llama) -> None:
             start, first = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             torch.cuda._sleep(5_000_000)
             start.record()
-            work = move()
+            work = move(timed=True)
             work.wait_layer(0, waiter)
             first.record(waiter)
             layer_ms = 1e3 * work.elapsed() / llama.LAYERS
@@ -147,6 +147,8 @@ def host_threads() -> None:
 def main() -> None:
     print(torch.cuda.get_device_name())
     llama = Llama(16_384)
+    kvferry.load_kernels()
+    kvferry.reserve_staging()
     llama.check(llama.gpu_ids, llama.cpu_ids)
     urgent_load(llama)
     by_layer(llama)

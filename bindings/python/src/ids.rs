@@ -5,15 +5,17 @@ use std::ops::Range;
 use dlpack_ffi::DLDataTypeCode;
 use kvferry::{Error, Ids};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyRange, PyRangeMethods, PyTuple};
+use pyo3::{ffi, intern};
 
 use crate::array::Array;
 use crate::errors::{RangeError, integer, natural, raise, wrong_type};
+use crate::frameworks::imported;
 
 /// A longer range is refused before it is listed.
 const MAX_IDS: usize = 1 << 28;
+const FEW_IDS: usize = 64;
 
 /// The ids, and their array if the GPU will read it.
 pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<Array>)> {
@@ -28,7 +30,9 @@ pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<A
         integers(what, tuple.iter())?
     } else if let Ok(range) = given.cast::<PyRange>() {
         return Ok((from_range(what, range)?, None));
-    } else if given.hasattr(pyo3::intern!(given.py(), "__dlpack__"))? {
+    } else if let Some(plain) = few_from_numpy(given) {
+        return Ok(((&plain).into(), None));
+    } else if given.hasattr(intern!(given.py(), "__dlpack__"))? {
         return from_array(what, Array::new(what, given)?);
     } else {
         return Err(wrong_type(what, given, "a list, a range or an array of integers"));
@@ -50,6 +54,16 @@ fn plain_integers(list: &Bound<PyList>) -> Option<Vec<i32>> {
         *value = i32::try_from(number).ok().filter(|_| overflow == 0)?;
     }
     Some(values)
+}
+
+/// NumPy lists a few ids several times as fast as it exports them.
+fn few_from_numpy(given: &Bound<PyAny>) -> Option<Vec<i32>> {
+    let py = given.py();
+    let ndarray = imported(intern!(py, "numpy")).ok()??.getattr(intern!(py, "ndarray")).ok()?;
+    given.get_type().is(ndarray).then_some(())?;
+    let count: usize = given.getattr(intern!(py, "size")).ok()?.extract().ok()?;
+    (1..=FEW_IDS).contains(&count).then_some(())?;
+    plain_integers(given.call_method0(intern!(py, "tolist")).ok()?.cast().ok()?)
 }
 
 fn integers<'py>(
@@ -174,7 +188,7 @@ pub enum Integers {
 
 impl Integers {
     pub fn new(what: &str, given: &Bound<PyAny>) -> PyResult<Self> {
-        if given.hasattr(pyo3::intern!(given.py(), "__dlpack__"))? {
+        if given.hasattr(intern!(given.py(), "__dlpack__"))? {
             let array = Array::new(what, given)?;
             let row = check_row(what, &array)?;
             let stays = array.gpu.is_some() || is_slice(&array);

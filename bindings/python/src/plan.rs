@@ -106,15 +106,7 @@ impl Plan {
         written: Vec<Arc<Owner>>,
     ) -> Self {
         let producers = read.iter().chain(&written).map(|owner| &owner.producers).collect();
-        Self {
-            plan: plan.timed(),
-            read,
-            written,
-            producers,
-            first_layer: 0,
-            is_on_host: false,
-            stream: None,
-        }
+        Self { plan, read, written, producers, first_layer: 0, is_on_host: false, stream: None }
     }
 
     /// The owners have just been checked.

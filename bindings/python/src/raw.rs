@@ -23,9 +23,9 @@ use crate::work::Work;
 /// all of 64-bit integers, are read when the work runs, and their addresses are not checked.
 ///
 /// You must keep the memory valid until the work is done. It runs on the GPU of `stream`, or else
-/// the current one; `route`, `max_sms` and the result are as for `transfer`.
+/// the current one; `route`, `max_sms`, `timed` and the result are as for `transfer`.
 #[pyfunction]
-#[pyo3(signature = (src_ptrs, dst_ptrs, sizes, stream=None, *, max_sms=None, route="auto"))]
+#[pyo3(signature = (src_ptrs, dst_ptrs, sizes, stream=None, *, max_sms=None, route="auto", timed=false))]
 pub fn copy_raw<'py>(
     src_ptrs: Object<'_, 'py>,
     dst_ptrs: Object<'_, 'py>,
@@ -33,6 +33,7 @@ pub fn copy_raw<'py>(
     stream: Option<Object<'_, 'py>>,
     max_sms: Option<Object>,
     route: &str,
+    timed: bool,
 ) -> PyResult<Work> {
     let (py, options) = (src_ptrs.py(), options(route.parse().map_err(raise)?, max_sms)?);
     let same =
@@ -86,6 +87,7 @@ pub fn copy_raw<'py>(
         )
     });
     let (plan, mut read) = (plan.map_err(raise)?, Vec::new());
+    let plan = if timed { plan.timed() } else { plan };
     if is_on_gpu {
         let arrays = tables.into_iter().filter_map(Integers::into_array).zip(given);
         read.extend(

@@ -28,7 +28,7 @@ macro_rules! transfer_function {
         #[pyo3(signature = (
             src, dst, $src_ids, $dst_ids, *, layers=None, src_layers=None, dst_layers=None,
             src_heads=None, dst_heads=None, by_layer=false, padding_id=None, in_place=false,
-            max_sms=None, route="auto", stream=None
+            max_sms=None, route="auto", timed=false, stream=None
         ))]
         #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
         pub fn $name<'py>(
@@ -47,6 +47,7 @@ macro_rules! transfer_function {
             in_place: bool,
             max_sms: Option<Object<'_, 'py>>,
             route: &str,
+            timed: bool,
             stream: Option<Object<'_, 'py>>,
         ) -> PyResult<$result> {
             let call = Call {
@@ -59,6 +60,7 @@ macro_rules! transfer_function {
                 in_place,
                 max_sms,
                 route: route.parse().map_err(raise)?,
+                timed,
                 stream,
             };
             $finish(py, call)
@@ -84,7 +86,7 @@ transfer_function! {
     ///
     /// Layers and heads are ranges or single numbers. `by_layer` moves the layers in order,
     /// for `Work.wait_layer`. `route` is "auto", "kernel", "copy_engine", "staged" or "cpu",
-    /// and `max_sms` keeps kernels to that many SMs.
+    /// and `max_sms` keeps kernels to that many SMs. `timed` lets `Work.elapsed` give its time.
     ///
     /// The work is queued on `stream`, by default the current one of PyTorch (of CuPy, for its
     /// arrays), and the arrays may be dropped at once. With pageable memory, or between two pools
@@ -138,6 +140,7 @@ struct Call<'a, 'py> {
     in_place: bool,
     max_sms: Option<Object<'a, 'py>>,
     route: Route,
+    timed: bool,
     stream: Option<Object<'a, 'py>>,
 }
 
@@ -210,6 +213,7 @@ impl Call<'_, '_> {
         transfer = if self.in_place { transfer.in_place() } else { transfer };
 
         let plan = py.detach(|| transfer.plan(&options)).map_err(raise)?;
+        let plan = if self.timed { plan.timed() } else { plan };
         Ok(Plan {
             first_layer,
             is_on_host: src.gpu.or(dst.gpu).is_none(),

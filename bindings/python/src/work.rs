@@ -66,7 +66,8 @@ impl Work {
         self.work.is_done().map_err(raise)
     }
 
-    /// Waits until it is done, and gives the seconds from when its stream reached it.
+    /// Waits until it is done, and gives the seconds from when its stream reached it. The transfer
+    /// must have been made with `timed=True`.
     fn elapsed(&self, py: Python) -> PyResult<f64> {
         self.wait(py)?;
         Ok(self.work.elapsed().map_err(raise)?.as_secs_f64())

@@ -115,7 +115,7 @@ def test_host_memory_is_ready_when_nobody_could_wait_for_it(gpu):
 def test_a_plan_reads_its_ids_at_each_run_and_can_be_polled(gpu):
     _, dst, pools = rows(gpu)
     ids, stream = gpu.array(np.array([0, 0])), gpu.stream()
-    plan = kvferry.plan(*pools, [3, 4], ids, padding_id=0)
+    plan = kvferry.plan(*pools, [3, 4], ids, padding_id=0, timed=True)
     for chosen in ([5, 0], [0, 6]):
         gpu.write(ids, chosen)
         gpu.synchronize()
@@ -124,6 +124,8 @@ def test_a_plan_reads_its_ids_at_each_run_and_can_be_polled(gpu):
         assert not work.done()
         assert work.elapsed() > 0 and work.done()
     assert (dst[[5, 6]] == VALUES[[3, 4]]).all() and not dst[:5].any()
+    with pytest.raises(ValueError, match="pass timed=True"):
+        kvferry.transfer(*pools, [3], [5], stream=stream).elapsed()
 
 
 def test_a_stream_waits_for_just_its_layer(gpu):

@@ -18,6 +18,8 @@ pub struct Buffer {
 pub struct StagingBuffers {
     pub buffers: [Buffer; 2],
     pub buffer_bytes: u64,
+    /// What they would have had with memory to spare.
+    wanted_bytes: u64,
     /// Runs the gathers and scatters, ahead of other streams' waiting blocks.
     pub kernels: Branch,
     /// The key of the caller's stream that used them last.
@@ -31,6 +33,12 @@ pub struct Wanted {
     /// The size of each buffer. The largest is tried first.
     pub bytes: RangeInclusive<u64>,
     pub is_pinned: bool,
+}
+
+impl Wanted {
+    fn fits(&self, pair: &StagingBuffers) -> bool {
+        pair.buffer_bytes >= *self.bytes.start()
+    }
 }
 
 impl StagingBuffers {
@@ -62,6 +70,7 @@ impl StagingBuffers {
             buffers: [buffer(start)?, buffer(start + buffer_bytes.next_multiple_of(256))?],
             kernels: Branch { stream: Stream::urgent(context)?, event: event()? },
             buffer_bytes,
+            wanted_bytes: *wanted.bytes.end(),
             last_stream: 0,
             _memory: memory,
         })
@@ -109,7 +118,9 @@ impl SharedStaging {
         slots.sort_by_key(|slot| slot.as_ref().map_or(2, |pair| u8::from(!is_own(pair))));
         let mut turn = None;
         for slot in slots {
-            if slot.as_ref().map_or(Ok(true), |pair| Ok(is_own(pair) || pair.is_idle()?))? {
+            let serves =
+                |pair: &StagingBuffers| Ok(wanted.fits(pair) && (is_own(pair) || pair.is_idle()?));
+            if slot.as_ref().map_or(Ok(true), serves)? {
                 turn = unless_full(fitted(slot, stream.context, wanted))?;
                 break;
             }
@@ -121,8 +132,18 @@ impl SharedStaging {
         Ok(turn)
     }
 
+    /// Frees the pairs on the device that were made for another size. Freeing waits for the whole GPU,
+    /// so it is done when a plan is made, and not when it runs.
+    pub fn resize(&self, buffer_bytes: u64) -> Result<()> {
+        let slots = self.on_device.iter().filter_map(Mutex::try_lock);
+        let others =
+            slots.filter_map(|mut slot| slot.take_if(|pair| pair.wanted_bytes != buffer_bytes));
+        others.map(StagingBuffers::free).fold(Ok(()), Result::and)
+    }
+
     /// Makes both pairs on the device now.
     pub fn reserve(&self, context: Context, buffer_bytes: u64) -> Result<()> {
+        self.resize(buffer_bytes)?;
         let wanted = Wanted { bytes: buffer_bytes..=buffer_bytes, is_pinned: false };
         self.on_device.iter().try_for_each(|slot| fitted(slot.lock(), context, &wanted).map(drop))
     }
@@ -134,13 +155,13 @@ impl SharedStaging {
     }
 }
 
-/// The pair in `slot`, made anew unless it has a size that is wanted.
+/// The pair in `slot`, made anew if there is none or it is too small.
 fn fitted<'a>(
     mut slot: MutexGuard<'a, Option<StagingBuffers>>,
     context: Context,
     wanted: &Wanted,
 ) -> Result<Turn<'a>> {
-    let unfit = slot.take_if(|pair| !wanted.bytes.contains(&pair.buffer_bytes));
+    let unfit = slot.take_if(|pair| !wanted.fits(pair));
     unfit.map_or(Ok(()), StagingBuffers::free)?;
     let pair = slot.take().map_or_else(|| StagingBuffers::new(context, wanted), Ok)?;
     Ok(MutexGuard::map(slot, |slot| slot.insert(pair)))

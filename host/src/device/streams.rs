@@ -12,8 +12,9 @@ use crate::{Event, Result, Stream};
 
 /// Polling spares each caller the system call that would wake the thread.
 const SWEEP_PERIOD: Duration = Duration::from_millis(50);
-/// A call leaves this many of its stream's latest submissions to the sweeper, as they are seldom over.
-const UNASKED: usize = 4;
+/// A call asks the driver only once its stream has this many submissions, and then about the middle
+/// one, whose end also stands for those before it. The sweeper takes the rest.
+const BACKLOG: usize = 12;
 /// Nothing says when a caller destroys a stream, so beyond this many the idle ones are forgotten.
 const MAX_STREAMS: usize = 256;
 
@@ -54,18 +55,16 @@ static SWEEPING: ReentrantMutex<()> = ReentrantMutex::new(());
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 impl StreamState {
-    /// Drops what has finished, but for the `unasked` latest submissions.
-    fn release_finished(&self, unasked: usize) {
-        if self.in_flight.lock().len() <= unasked {
+    /// Drops what has finished, `count` submissions at a time, but for the `unasked` latest.
+    fn release_finished(&self, count: usize, unasked: usize) {
+        if self.in_flight.lock().len() < count + unasked {
             return;
         }
         let _ = driver::in_relaxed_mode(|| {
             let (mut in_flight, mut finished) = (self.in_flight.lock(), Vec::new());
-            while in_flight.len() > unasked
-                && let Some((_, owners)) =
-                    in_flight.pop_front_if(|(end, _)| end.is_done() == Ok(true))
+            while in_flight.len() >= count + unasked && in_flight[count - 1].0.is_done() == Ok(true)
             {
-                finished.extend(owners);
+                finished.extend(in_flight.drain(..count));
             }
             // An owner's drop may wait for another lock.
             drop(in_flight);
@@ -77,7 +76,7 @@ impl StreamState {
 /// Drops all that streams and graphs have finished with.
 pub fn release_finished() {
     let states = Vec::from_iter(STREAMS.read().values().cloned());
-    states.into_iter().for_each(|state| state.release_finished(0));
+    states.into_iter().for_each(|state| state.release_finished(1, 0));
     driver::release_retired();
 }
 
@@ -181,12 +180,16 @@ impl Stream {
     /// Marks the end of the work so far, and keeps `owners` until then. The stream is not under capture.
     pub(crate) fn keep_until_done(&self, owners: Owners, is_timed: bool) -> Result<Arc<Event>> {
         let end = Event::reused(self.context, is_timed).inspect_err(|_| drop(self.drain()))?;
-        let end = Arc::new(self.record_or_drain(&end).map(|()| end)?);
-        if !owners.is_empty() {
-            let state = self.state();
-            state.in_flight.lock().push_back((end.clone(), owners));
-            state.release_finished(UNASKED);
+        if owners.is_empty() {
+            return self.record_or_drain(&end).map(|()| Arc::new(end));
         }
+        // The lock keeps the list in the stream's order.
+        let state = self.state();
+        let mut in_flight = state.in_flight.lock();
+        let end = self.record_or_drain(&end).map(|()| Arc::new(end))?;
+        in_flight.push_back((end.clone(), owners));
+        drop(in_flight);
+        state.release_finished(BACKLOG / 2, BACKLOG / 2);
         Ok(end)
     }
 }

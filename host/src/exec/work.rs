@@ -70,7 +70,7 @@ impl Work {
         match &self.progress {
             Progress::Done(elapsed) => Ok(*elapsed),
             Progress::Queued { start: Some(start), end } => end.since(start),
-            _ => Err(Error::invalid("the plan", "not timed", "timed")),
+            _ => Err(Error::invalid("the plan", "not timed", "timed (in Python, pass timed=True)")),
         }
     }
 

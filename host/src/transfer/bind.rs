@@ -81,6 +81,9 @@ pub fn bind<'a>(
         kernels: OnceLock::new(),
         staged: Mutex::default(),
     };
+    if let Some(Staging { uses_cpu: false, buffer_bytes, .. }) = choice.staging {
+        device.gpu()?.shared.staging.resize(buffer_bytes)?;
+    }
     match choice.staging {
         Some(staging) if staging.stages.first_layer == 0 => drop(router.staged(staging)?),
         Some(_) => drop(router.kernels()?),

@@ -28,7 +28,7 @@ pub fn a_small_transfer_makes_few_calls() {
     };
     let kept = plan();
     // A run asks for the context and the capture state, records two events, updates and launches its
-    // graph, and takes three calls to find an earlier run finished. Planning probes the host's pool.
+    // graph, and now and then takes three calls to find earlier runs finished. Planning probes the host's pool.
     let calls = [most_calls(&|| run(&kept)), most_calls(&|| run(&plan()))];
     assert!(calls[0] <= 9 && calls[1] <= 11, "{calls:?}");
     stream.synchronize().unwrap();

@@ -96,6 +96,7 @@ def transfer(
     in_place: bool = False,
     max_sms: int | None = None,
     route: str = "auto",
+    timed: bool = False,
     stream: object = None,
 ) -> Work: ...
 def transfer_tokens(
@@ -114,6 +115,7 @@ def transfer_tokens(
     in_place: bool = False,
     max_sms: int | None = None,
     route: str = "auto",
+    timed: bool = False,
     stream: object = None,
 ) -> Work: ...
 def plan(
@@ -132,6 +134,7 @@ def plan(
     in_place: bool = False,
     max_sms: int | None = None,
     route: str = "auto",
+    timed: bool = False,
     stream: object = None,
 ) -> Plan: ...
 def plan_tokens(
@@ -150,6 +153,7 @@ def plan_tokens(
     in_place: bool = False,
     max_sms: int | None = None,
     route: str = "auto",
+    timed: bool = False,
     stream: object = None,
 ) -> Plan: ...
 def copy_raw(
@@ -160,6 +164,7 @@ def copy_raw(
     *,
     max_sms: int | None = None,
     route: str = "auto",
+    timed: bool = False,
 ) -> Work: ...
 def reshard_heads(
     kv_heads: int, src_ranks: int, dst_ranks: int

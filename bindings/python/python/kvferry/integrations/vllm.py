@@ -104,8 +104,8 @@ class _Group:
             chunks = slots.ravel()[skip : skip + len(blocks)]
             plan = plan if self._host.codec else kvferry.plan_tokens
         if is_store:
-            return plan(self._device, self._host, blocks, chunks)
-        return plan(self._host, self._device, chunks, blocks, padding_id=_NULL_BLOCK)
+            return plan(self._device, self._host, blocks, chunks, timed=True)
+        return plan(self._host, self._device, chunks, blocks, padding_id=_NULL_BLOCK, timed=True)
 
 
 @dataclass
