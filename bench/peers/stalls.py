@@ -77,7 +77,7 @@ def by_layer(llama: Llama) -> None:
         of_link, firsts = share(functools.partial(llama.dma, is_load), move), []
         for _ in range(ROUNDS):
             start, first = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            torch.cuda._sleep(5_000_000)
+            torch.cuda._sleep(40_000_000)
             start.record()
             work = move(timed=True)
             work.wait_layer(0, waiter)

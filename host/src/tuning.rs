@@ -59,6 +59,11 @@ pub const BYTES_PER_2D_COPY: u64 = 128 * KIB;
 pub const MIN_RUN_OF_STAGE: u64 = 64 * KIB;
 /// The model waits for a whole stage, so with fewer it loses more than a kernel would cost it.
 pub const MIN_STAGES: usize = 6;
+/// Small work may have this many stages, although none fills a buffer.
+pub const FEW_STAGES: u64 = 8;
+/// A layer's 2D copy of 1,024 short rows that lie far apart runs at 0.58 of the link's speed, and one
+/// of 256 at 0.8.
+pub const MAX_SHORT_ROWS: u64 = 512;
 
 // Calling the copy engines.
 

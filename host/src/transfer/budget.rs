@@ -23,6 +23,8 @@ const SHORT_RUN_TASK_BYTES: u64 = 4608;
 /// Work up to this size is over in microseconds, so it gets a thread for each vector and no cap.
 const DIRECT_TOTAL_BYTES: u64 = 1 << 20;
 const DIRECT_LINK_TOTAL_BYTES: u64 = 256 << 10;
+/// A load up to this size is over sooner if all its reads are in flight at once.
+const SHORT_LOAD_BYTES: u64 = 2 << 20;
 /// Segments start on 128-byte lines, if their run does.
 const LINE_VECTORS: u64 = (LINE_BYTES / VECTOR_BYTES) as u64;
 /// Shorter runs would leave most lanes idle if they moved line by line.
@@ -136,7 +138,8 @@ impl Budget {
         let budget = Self { line_side, ..self };
         // A model runs beside a load by layer, and its own loads queue behind those of more SMs.
         let is_beside_model = self.is_by_layer && side == Side::Source && self.hardware.has_bulk;
-        match (self.is_capped, is_sparse && !is_beside_model) {
+        let is_short_load = side == Side::Source && bytes <= SHORT_LOAD_BYTES;
+        match (self.is_capped, (is_sparse || is_short_load) && !is_beside_model) {
             (false, true) => budget.filling_link(32),
             (false, false) if is_slow => budget.filling_link(16),
             _ => budget,

@@ -159,7 +159,8 @@ impl Traffic {
         let queueing =
             in_rows.min(cost.runs.saturating_mul(BYTES_PER_BATCHED_COPY)) / layers as u64;
         // A stage that filled no buffer would be over before the model let the last one's scatter run.
-        let count = (cost.bytes / queueing.max(1)).isqrt().min(cost.bytes / buffer_bytes);
+        let most = (cost.bytes / buffer_bytes).max(FEW_STAGES);
+        let count = (cost.bytes / queueing.max(1)).isqrt().min(most);
         let layers_each = layers.div_ceil(count.max(1) as usize);
         // The kernel route moves the first layers while the host is still queueing the rest.
         let first_layer = (layers - 1) % layers_each + 1;
@@ -180,7 +181,11 @@ impl Traffic {
     }
 
     fn staging_fills_link(&self, hardware: Hardware) -> bool {
+        let has_many_short_rows = |cost: DmaCost, layers: usize| {
+            cost.run_bytes() < MIN_RUN_OF_STAGE && cost.runs > MAX_SHORT_ROWS * layers as u64
+        };
         self.staged.is_ok_and(|cost| match (self.codec, self.can_batch(hardware)) {
+            _ if self.layers.is_some_and(|layers| has_many_short_rows(cost, layers)) => false,
             (None, can_batch) => cost.fills_link(can_batch),
             (Some(_), true) => cost.run_bytes() >= LONG_PACKED_RUN_IN_BATCH,
             (Some(_), false) => cost.run_bytes() >= LONG_PACKED_RUN_IN_LOOP,

@@ -104,7 +104,7 @@ fn a_transfer_by_layer_is_staged_several_layers_at_a_time_where_that_lengthens_i
     let Stages { first_layer, layers_each } = stages(1024, true, whole).unwrap();
     assert!((4..16).contains(&layers_each) && (1..=layers_each).contains(&first_layer));
     assert!((80 - first_layer).is_multiple_of(layers_each));
-    assert_eq!([stages(1024, false, whole), stages(16, true, whole)], [None; 2]);
+    assert_eq!([stages(1024, false, whole), stages(4, true, whole)], [None; 2]);
     for moment in [Moment { is_one_layer: true, ..whole }, Moment { lacks_buffers: true, ..whole }]
     {
         assert_eq!(stages(1024, true, moment), None);
@@ -145,4 +145,19 @@ fn routes_parse_as_they_print() {
         assert_eq!(route.to_string().parse(), Ok(route));
     }
     assert!("fast".parse::<Route>().is_err());
+}
+
+#[test]
+fn one_layer_of_many_short_rows_takes_a_kernel() {
+    let route = |blocks: u64| {
+        let bytes = blocks * 80 * 16 * KIB;
+        let direct = DmaCost { bytes, runs: bytes / 256, ..DmaCost::default() };
+        let rows = DmaCost { runs: blocks * 80, rectangles: Some(80), ..direct };
+        let kinds = [MemoryKinds::PINNED, MemoryKinds::DEVICE];
+        let traffic = Traffic { layers: Some(80), ..Traffic::new(kinds, direct) };
+        let traffic = traffic.with_staging(&Options::new(), Some(HOPPER), |_| Ok(rows));
+        let moment = Moment { is_one_layer: true, ..Moment::default() };
+        route::choose(&Options::new(), &traffic, Some(HOPPER), moment).unwrap().route
+    };
+    assert_eq!([256, 1024].map(route), [Route::Staged, Route::Kernel]);
 }

@@ -52,7 +52,7 @@ pub struct Strided {
     /// Each copy's innermost loop then runs over them.
     in_place: Option<u64>,
     /// All the copies staged together, if between them they fill a range of each host block.
-    whole_blocks: Option<StagedCopy>,
+    whole_blocks: Option<Box<StagedCopy>>,
 }
 
 impl Strided {
@@ -111,7 +111,7 @@ impl Strided {
     }
 
     fn whole_blocks(&self, staging: Staging) -> Option<&StagedCopy> {
-        self.whole_blocks.as_ref().filter(|staged| staged.step_bytes <= staging.buffer_bytes)
+        self.whole_blocks.as_deref().filter(|staged| staged.step_bytes <= staging.buffer_bytes)
     }
 }
 

@@ -77,7 +77,7 @@ impl Strided {
             && pools[side].is_injective
             && !pools[side].has_shared_views()
         {
-            job.whole_blocks = StagedCopy::of_whole_blocks(&pairings, ids, side)?;
+            job.whole_blocks = StagedCopy::of_whole_blocks(&pairings, ids, side)?.map(Box::new);
         }
         Ok(job.ordered())
     }
