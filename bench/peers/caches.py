@@ -73,4 +73,4 @@ class Llama:
         for is_load in (False, True):
             last.normal_()
             self.move(is_load, gpu_ids, cpu_ids, **options).wait()
-            assert last[self.gpu_ids].cpu().equal(stored[self.cpu_ids])
+            assert last[gpu_ids].cpu().equal(stored[torch.as_tensor(cpu_ids).cpu()])
