@@ -52,8 +52,8 @@ unsafe fn permute(
     let [blocks, heads, layers, kv, tokens, dim] = extents;
     let shape = Shape { blocks, layers, kv, tokens, heads, dim, element_bytes };
     let stack = if layout == KVBM_LAYOUT_NHD { order::NHD_STACK } else { order::HND_STACK };
-    let (stack, universal) =
-        (Layout::new(shape, stack)?, Layout::new(shape, order::UNIVERSAL_LIST)?);
+    let stack = Layout::new(shape, stack)?;
+    let universal = Layout::new(shape, order::UNIVERSAL_LIST)?;
     let (from, to) = if to_universal { (&stack, &universal) } else { (&universal, &stack) };
     // SAFETY: the caller vouches for the tables, their parts and the stream.
     unsafe {

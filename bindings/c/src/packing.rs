@@ -60,8 +60,8 @@ pub unsafe extern "C" fn kvferry_pool_create_packed(
 ) -> c_int {
     // SAFETY: the same contract.
     status(|| unsafe {
-        let (model, (codec, element)) =
-            (&model.ok_or_else(|| Failure::null("model"))?.0, packing(codec, element)?);
+        let model = &model.ok_or_else(|| Failure::null("model"))?.0;
+        let (codec, element) = packing(codec, element)?;
         let memory = Memory::from_raw(buffer.cast(), buffer_bytes);
         give(Pool::packed(model, codec, element, blocks, memory)?, pool)
     })
@@ -76,10 +76,8 @@ pub extern "C" fn kvferry_pool_used_bytes(
     bytes: Option<&mut usize>,
 ) -> c_int {
     status(|| {
-        let (pool, bytes) = (
-            pool.ok_or_else(|| Failure::null("pool"))?,
-            bytes.ok_or_else(|| Failure::null("bytes"))?,
-        );
+        let pool = pool.ok_or_else(|| Failure::null("pool"))?;
+        let bytes = bytes.ok_or_else(|| Failure::null("bytes"))?;
         *bytes = pool.0.used_bytes(block)?;
         Ok(())
     })

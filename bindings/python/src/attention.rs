@@ -16,10 +16,8 @@ pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
     // 1. Take the arrays, and work the shape out from them.
     let (first, stream) = (arguments.required("q")?, arguments.optional("stream")?);
     let (mut call, q) = Call::new("q", &first, arguments.flag("portable")?, stream.as_ref())?;
-    let (k, v) = (
-        call.tensor("k", &arguments.required("k")?)?,
-        call.tensor("v", &arguments.required("v")?)?,
-    );
+    let k = call.tensor("k", &arguments.required("k")?)?;
+    let v = call.tensor("v", &arguments.required("v")?)?;
     let (py, value_dim) = (first.py(), extents(&q).and(extents(&v))?.3);
     let out_extents = [&q.extents[..q.extents.len() - 1], &[value_dim]].concat();
     let mut result = arguments
@@ -129,8 +127,8 @@ impl Inputs {
 
     fn shape(&self, arguments: &Keywords) -> PyResult<AttentionShape> {
         let Self { q, k, out, .. } = self;
-        let ((padded_batch, heads, query_tokens, dim), (_, kv_heads, key_tokens, _)) =
-            (extents(q)?, extents(k)?);
+        let (padded_batch, heads, query_tokens, dim) = extents(q)?;
+        let (_, kv_heads, key_tokens, _) = extents(k)?;
         let batch = padded_batch
             .or(self.query_starts.as_ref().map(|table| table.extents[0].saturating_sub(1)));
         let batch = batch.ok_or_else(|| {
@@ -179,20 +177,16 @@ impl Inputs {
     }
 
     fn describe(&self, shape: AttentionShape) -> PyResult<Attention<'static>> {
-        let (
-            Self { q, k, v, out, .. },
-            AttentionShape { batch, heads, kv_heads, queries, keys, dim },
-        ) = (self, shape);
+        let Self { q, k, v, out, .. } = self;
+        let AttentionShape { batch, heads, kv_heads, queries, keys, dim } = shape;
         let (page_tokens, value_dim) = (extents(k)?.2, extents(v)?.3);
         let of_queries = |tensor, dim| tokens(tensor, [batch, heads, queries, dim], false);
         let of_keys = |tensor, dim| match self.block_table {
             Some(_) => tokens(tensor, [k.extents[0], kv_heads, page_tokens, dim], true),
             None => tokens(tensor, [batch, kv_heads, keys, dim], false),
         };
-        let (inputs, out) = (
-            [of_queries(q, dim)?, of_keys(k, dim)?, of_keys(v, value_dim)?],
-            of_queries(out, value_dim)?,
-        );
+        let inputs = [of_queries(q, dim)?, of_keys(k, dim)?, of_keys(v, value_dim)?];
+        let out = of_queries(out, value_dim)?;
         let mut attention = Attention::new(shape, q.element, inputs[0], inputs[1], inputs[2], out)
             .value_dim(value_dim);
         let tables = [&self.query_starts, &self.key_starts, &self.key_lengths, &self.block_table];

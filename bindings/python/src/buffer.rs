@@ -41,8 +41,8 @@ pub struct Storage {
 
 impl Storage {
     pub fn given(buffer: Object) -> PyResult<Self> {
-        let (py, gaps) =
-            (buffer.py(), || PyValueError::new_err("buffer has gaps, but must be contiguous"));
+        let py = buffer.py();
+        let gaps = || PyValueError::new_err("buffer has gaps, but must be contiguous");
         if buffer.hasattr("__dlpack__")? {
             let array = Some(Array::new("buffer", buffer)?)
                 .filter(Array::is_contiguous)
@@ -197,10 +197,8 @@ impl Buffer {
         }));
         // SAFETY: the box is alive, and passes to the capsule, whose name is static.
         unsafe {
-            let (numbers, tensor) = (
-                (&raw mut (*export).extents_and_strides).cast::<i64>(),
-                (*export).managed.tensor(),
-            );
+            let numbers = (&raw mut (*export).extents_and_strides).cast::<i64>();
+            let tensor = (*export).managed.tensor();
             (tensor.shape, tensor.strides) = (numbers, numbers.add(2));
             let capsule = ffi::PyCapsule_New(
                 export.cast::<c_void>(),

@@ -48,8 +48,8 @@ impl<'py> Listing<'py> {
 
     fn unlike_the_first(&self, index: usize) -> PyErr {
         let summary = |at: usize| {
-            let (Array { extents, strides, gpu, .. }, element) =
-                (&self.arrays[at], self.elements[at]);
+            let Array { extents, strides, gpu, .. } = &self.arrays[at];
+            let element = self.elements[at];
             format!("shape {extents:?}, byte strides {strides:?} and {element} on {}", place(*gpu))
         };
         let (name, found, first) = (&self.objects[index].0, summary(index), summary(0));

@@ -73,10 +73,8 @@ impl Plan {
         match self.queue(py, stream)? {
             Some(queue) => {
                 // Without a stream of the caller's, nothing could wait for the host's copy.
-                let (waits, held) = (
-                    self.is_on_host && stream.is_none() && !queue.is_capturing,
-                    self.held(py, &queue)?,
-                );
+                let waits = self.is_on_host && stream.is_none() && !queue.is_capturing;
+                let held = self.held(py, &queue)?;
                 queue.submit(py, &self.producers, |stream| {
                     // SAFETY: each owner is held until the work is done, or PyTorch knows of the stream.
                     unsafe { enqueue(&part, stream, held) }?;
@@ -111,8 +109,8 @@ impl Plan {
 
     /// The owners have just been checked.
     pub fn submit<'py>(&self, py: Python<'py>, stream: Option<Object<'_, 'py>>) -> PyResult<Work> {
-        let (plan, stream) =
-            (&self.plan, stream.or(self.stream.as_ref().map(|stream| stream.bind(py))));
+        let plan = &self.plan;
+        let stream = stream.or(self.stream.as_ref().map(|stream| stream.bind(py)));
         let queue = self.queue(py, stream)?;
         let work = match &queue {
             Some(queue) => {

@@ -132,10 +132,8 @@ impl Pool {
         buffer: Option<Object>,
     ) -> PyResult<Self> {
         let (block_bytes, packing) = (pool.block_bytes(codec)?, pool.packing(codec)?);
-        let (blocks, given) = (
-            blocks.map(|blocks| natural("blocks", blocks)).transpose()?,
-            buffer.map(Storage::given).transpose()?,
-        );
+        let blocks = blocks.map(|blocks| natural("blocks", blocks)).transpose()?;
+        let given = buffer.map(Storage::given).transpose()?;
         let fitting =
             given.as_ref().and_then(|storage| storage.memory.len().checked_div(block_bytes));
         let blocks =

@@ -42,10 +42,8 @@ impl<'a> Pool<'a> {
 
     fn pages(&self, layer: usize, kv: usize) -> Result<Tokens<'a>> {
         let Component { origin, layout, parts, .. } = self.component_at(layer, kv)?;
-        let (shape, [layer, kv]) = (
-            layout.shape(),
-            [layer - origin[Axis::Layer as usize], kv - origin[Axis::Kv as usize]],
-        );
+        let shape = layout.shape();
+        let [layer, kv] = [layer - origin[Axis::Layer as usize], kv - origin[Axis::Kv as usize]];
         let size = shape.element_bytes;
         check_range("the element size", size, 1, 2)?;
         if let Some(axis) =

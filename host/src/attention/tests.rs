@@ -254,10 +254,10 @@ fn the_lengths_and_the_features_choose_the_kernels() {
         let table = Ids::on_device_i32(memory(5, 4 * 4 * 9000));
         of_tensors(shape, [padded(0), cache, cache, padded(3)]).value_dim(512).block_table(table)
     };
-    let (one, prefill) =
-        (|| attention(AttentionShape { queries: 1, ..shape }), "attention_sm90_128x128_f16");
-    let (decode, mixed) =
-        ("decode_128_f16 attention_merge", format!("attention_list_work {prefill}"));
+    let one = || attention(AttentionShape { queries: 1, ..shape });
+    let prefill = "attention_sm90_128x128_f16";
+    let decode = "decode_128_f16 attention_merge";
+    let mixed = format!("attention_list_work {prefill}");
     for (attention, expected) in [
         (one(), decode.into()),
         (one().batch_invariant(), "decode_128_f16".into()),

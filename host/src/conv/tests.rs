@@ -242,8 +242,8 @@ fn a_patch_brings_each_filter_the_terms_of_its_window() {
                 && told.zeros() < launch.grid.shared_bytes
         );
 
-        let (filter, output) =
-            ((first_filter + Patch::FILTERS).min((groups * each) as u32) - 1, told.common.output);
+        let filter = (first_filter + Patch::FILTERS).min((groups * each) as u32) - 1;
+        let output = told.common.output;
         let group = filter / each as u32;
         for row in (0..told.tile_width.get() * told.tile_height)
             .filter(|&row| told.pixel(corner, row) < output.pixels)

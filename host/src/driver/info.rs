@@ -64,8 +64,8 @@ impl DeviceInfo {
         }
         // A switch that is misspelt must not pass for one that is off.
         allows_batch_copy()?;
-        let (domain, bus) =
-            (attribute(DeviceAttribute::PciDomainId)?, attribute(DeviceAttribute::PciBusId)?);
+        let domain = attribute(DeviceAttribute::PciDomainId)?;
+        let bus = attribute(DeviceAttribute::PciBusId)?;
         Ok(Self {
             pci_address: format!(
                 "{domain:04x}:{bus:02x}:{:02x}.0",

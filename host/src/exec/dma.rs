@@ -161,8 +161,8 @@ impl Dma<'_> {
         call: &mut Route,
         runs: &dyn RunSequence,
     ) -> Result<()> {
-        let (on_device, mut result) =
-            (self.sides.map(|side| side.kinds.has(MemoryKinds::DEVICE)), Ok(()));
+        let on_device = self.sides.map(|side| side.kinds.has(MemoryKinds::DEVICE));
+        let mut result = Ok(());
         runs.visit_rows(0..runs.bytes(), &mut |mut rows| {
             while rows.count != 0 && result.is_ok() {
                 let part = Rows { count: self.rows_before_a_boundary(rows), ..rows };

@@ -43,8 +43,8 @@ impl<'a> Pool<'a> {
         };
         let layout = Layout::new(shape, "block dim")?;
         let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
-        let (components, packed) =
-            (Component::of(&layout, vec![memory])?, Packed { format, members });
+        let components = Component::of(&layout, vec![memory])?;
+        let packed = Packed { format, members };
         Self::assemble(
             &pool.device_for(memory)?,
             vec![shape],

@@ -55,8 +55,8 @@ impl Placement {
             }
             views.push(View { member, origin, whole, geometry });
         }
-        let (views, probes) =
-            (Views::new(members.to_vec(), views), Probes::new(context, &parts, &location)?);
+        let views = Views::new(members.to_vec(), views);
+        let probes = Probes::new(context, &parts, &location)?;
         Ok(Arc::new(Self { context, views, location, probes, tables }))
     }
 }

@@ -145,10 +145,8 @@ impl Router {
             return Ok(staged.clone());
         }
         let (chunks, program) = self.job.chunks(staging, gpu.hardware(), self.options.max_sms)?;
-        let (kernels, host) = (
-            Kernels::new(gpu, program, Launcher::Node)?,
-            self.ends.sides[staging.host_side].clone(),
-        );
+        let kernels = Kernels::new(gpu, program, Launcher::Node)?;
+        let host = self.ends.sides[staging.host_side].clone();
         Ok(known.push_mut(Arc::new(Staged { staging, chunks, kernels, host })).clone())
     }
 

@@ -147,10 +147,8 @@ impl<'a> Transfer<'a> {
 
         // 2. Find out where the pools lie now.
         let placements = [src.placement(&device)?, dst.placement(&device)?];
-        let (views, kinds) = (
-            placements.each_ref().map(|side| &side.views),
-            placements.each_ref().map(|side| side.location.kinds),
-        );
+        let views = placements.each_ref().map(|side| &side.views);
+        let kinds = placements.each_ref().map(|side| side.location.kinds);
         let mut ends = Ends {
             sides: placements.each_ref().map(|side| side.location.clone()),
             tables: placements.iter().flat_map(|side| side.tables.iter().cloned()).collect(),

@@ -203,8 +203,8 @@ pub fn are_all_single(slots: [&[i32]; 2], block_tokens: [usize; 2]) -> bool {
 /// Sorts pairs of slots into whole large blocks, whole small blocks and single tokens, dropping
 /// padding. Whole blocks move in longer runs, from shorter tables.
 pub fn group_slots(slots: [&[i32]; 2], block_tokens: [usize; 2]) -> Vec<Groups> {
-    let (small, large) =
-        (block_tokens[0].min(block_tokens[1]), block_tokens[0].max(block_tokens[1]));
+    let small = block_tokens[0].min(block_tokens[1]);
+    let large = block_tokens[0].max(block_tokens[1]);
     let common = greatest_common_divisor(small as u64, large as u64) as usize;
     let mut sizes = vec![if common == small { large } else { common }, common, 1];
     sizes.dedup();

@@ -145,8 +145,8 @@ impl Traffic {
     }
 
     fn staging(&self, options: &Options) -> Option<Staging> {
-        let (host_side, buffer_bytes) =
-            (Link::between(self.kinds).host_side()?, options.staging_buffer_bytes());
+        let host_side = Link::between(self.kinds).host_side()?;
+        let buffer_bytes = options.staging_buffer_bytes();
         Some(Staging { host_side, buffer_bytes, uses_cpu: false, stages: Stages::SINGLE_LAYERS })
     }
 

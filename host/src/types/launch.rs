@@ -126,8 +126,8 @@ impl Rows {
     pub fn skip(self, rows: u64) -> Self {
         let advance =
             |start: u64, pitch: i64| start.wrapping_add_signed(pitch.wrapping_mul(rows as i64));
-        let (src, dst) =
-            (advance(self.first.src, self.pitches[0]), advance(self.first.dst, self.pitches[1]));
+        let src = advance(self.first.src, self.pitches[0]);
+        let dst = advance(self.first.dst, self.pitches[1]);
         Self { first: Run { src, dst, ..self.first }, count: self.count - rows, ..self }
     }
 

@@ -77,8 +77,8 @@ impl Harness<'_> {
         let packed_bytes = shape.blocks * plain.packed_block_bytes(codec, Element::Bf16)?;
         let host = Specimen::new(device, places[1], packed_bytes + bytes)?;
         let packed = Pool::packed(&plain, codec, Element::Bf16, shape.blocks, host.memory())?;
-        let (pools, memories) =
-            ([plain, packed], [own.memory(), host.memory().slice(packed_bytes..)?]);
+        let pools = [plain, packed];
+        let memories = [own.memory(), host.memory().slice(packed_bytes..)?];
         let ids = [1, 2].map(|seed| scattered_ids(shape.blocks, shape.blocks, seed));
         let plan = |from: usize| {
             transfer(&pools[from], &pools[1 - from], &ids[from], &ids[1 - from]).plan(options)

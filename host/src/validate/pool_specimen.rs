@@ -21,8 +21,8 @@ pub struct PoolSpecimen {
 impl PoolSpecimen {
     /// Parts out of order, with guards between them.
     pub fn new(device: &Device, place: Place, layout: Layout) -> Result<Self> {
-        let (parts, step) =
-            (layout.parts(), layout.part_bytes().next_multiple_of(GUARD_BYTES) + GUARD_BYTES);
+        let parts = layout.parts();
+        let step = layout.part_bytes().next_multiple_of(GUARD_BYTES) + GUARD_BYTES;
         parts
             .checked_mul(step)
             .ok_or_else(|| Error::overflow(format_args!("{parts} parts of {step} bytes")))?;

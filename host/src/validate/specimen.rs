@@ -115,8 +115,8 @@ impl Specimen {
             fill_from(expected, self.seed, window.start);
             let first = pieces.partition_point(|piece| piece.dst + piece.bytes <= window.start);
             for piece in pieces[first..].iter().take_while(|piece| piece.dst < window.end) {
-                let (from, to) =
-                    (piece.dst.max(window.start), (piece.dst + piece.bytes).min(window.end));
+                let from = piece.dst.max(window.start);
+                let to = (piece.dst + piece.bytes).min(window.end);
                 let part = &mut expected[from - window.start..to - window.start];
                 fill_from(part, src.seed, piece.src + (from - piece.dst));
             }

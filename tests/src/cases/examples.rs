@@ -20,4 +20,5 @@ examples! {
     offload: "../../../host/examples/offload.rs",
     by_layer: "../../../host/examples/by_layer.rs",
     check_attention: "../../../host/examples/check_attention.rs",
+    check_copy: "../../../host/examples/check_copy.rs",
 }

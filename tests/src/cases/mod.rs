@@ -58,7 +58,7 @@ pub fn all() -> Vec<Case> {
             within_one_pool, parts_in_allocations_of_their_own, more_blocks_than_a_grid_side,
             a_pool_of_many_parts_may_go_before_its_work,
             pools_past_4_gib, empty_transfers, auto_picks_by_the_host_side, staging_is_capped;
-        examples: offload, by_layer;
+        examples: check_copy, offload, by_layer;
         random_transfers: between_any_memory, on_the_host, with_ids_on_the_device;
         mixed_pools: between_any_memory, two_shapes_are_staged_as_whole_blocks, each_layer_arrives_whole, split_axes;
         skipping_and_in_place: a_null_block_is_left_alone, random_moves_in_place, mixed_layers_in_place,

@@ -1,5 +1,7 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, TypedDict, final
+
+from typing_extensions import Unpack
 
 from ._types import Arrays, Ids, Pointers, Span
 
@@ -80,81 +82,31 @@ class Work:
     def check_ids(self) -> None: ...
     def _log_as_compiled(self) -> None: ...
 
+class _Options(TypedDict, total=False):
+    layers: Span
+    src_layers: Span
+    dst_layers: Span
+    src_heads: Span
+    dst_heads: Span
+    by_layer: bool
+    padding_id: int | None
+    in_place: bool
+    max_sms: int | None
+    route: str
+    timed: bool
+    stream: object
+
 def transfer(
-    src: Pool,
-    dst: Pool,
-    src_blocks: Ids,
-    dst_blocks: Ids,
-    *,
-    layers: Span = None,
-    src_layers: Span = None,
-    dst_layers: Span = None,
-    src_heads: Span = None,
-    dst_heads: Span = None,
-    by_layer: bool = False,
-    padding_id: int | None = None,
-    in_place: bool = False,
-    max_sms: int | None = None,
-    route: str = "auto",
-    timed: bool = False,
-    stream: object = None,
+    src: Pool, dst: Pool, src_blocks: Ids, dst_blocks: Ids, **options: Unpack[_Options]
 ) -> Work: ...
 def transfer_tokens(
-    src: Pool,
-    dst: Pool,
-    src_slots: Ids,
-    dst_slots: Ids,
-    *,
-    layers: Span = None,
-    src_layers: Span = None,
-    dst_layers: Span = None,
-    src_heads: Span = None,
-    dst_heads: Span = None,
-    by_layer: bool = False,
-    padding_id: int | None = None,
-    in_place: bool = False,
-    max_sms: int | None = None,
-    route: str = "auto",
-    timed: bool = False,
-    stream: object = None,
+    src: Pool, dst: Pool, src_slots: Ids, dst_slots: Ids, **options: Unpack[_Options]
 ) -> Work: ...
 def plan(
-    src: Pool,
-    dst: Pool,
-    src_blocks: Ids,
-    dst_blocks: Ids,
-    *,
-    layers: Span = None,
-    src_layers: Span = None,
-    dst_layers: Span = None,
-    src_heads: Span = None,
-    dst_heads: Span = None,
-    by_layer: bool = False,
-    padding_id: int | None = None,
-    in_place: bool = False,
-    max_sms: int | None = None,
-    route: str = "auto",
-    timed: bool = False,
-    stream: object = None,
+    src: Pool, dst: Pool, src_blocks: Ids, dst_blocks: Ids, **options: Unpack[_Options]
 ) -> Plan: ...
 def plan_tokens(
-    src: Pool,
-    dst: Pool,
-    src_slots: Ids,
-    dst_slots: Ids,
-    *,
-    layers: Span = None,
-    src_layers: Span = None,
-    dst_layers: Span = None,
-    src_heads: Span = None,
-    dst_heads: Span = None,
-    by_layer: bool = False,
-    padding_id: int | None = None,
-    in_place: bool = False,
-    max_sms: int | None = None,
-    route: str = "auto",
-    timed: bool = False,
-    stream: object = None,
+    src: Pool, dst: Pool, src_slots: Ids, dst_slots: Ids, **options: Unpack[_Options]
 ) -> Plan: ...
 def copy_raw(
     src_ptrs: Ids,

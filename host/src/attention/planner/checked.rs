@@ -95,10 +95,10 @@ impl<'a> Checked<'a> {
 
     fn place_tensors(&mut self, page_tokens: Option<usize>) -> Result<()> {
         let Self { request, computation: work, params, .. } = self;
-        let (AttentionShape { batch, heads, kv_heads, queries, keys, dim }, value_dim) =
-            (request.shape, request.value_dim);
-        let ([q, k, v, out], cached_bytes) =
-            (request.tensors, if request.fp8.is_some() { 1 } else { 2 });
+        let AttentionShape { batch, heads, kv_heads, queries, keys, dim } = request.shape;
+        let value_dim = request.value_dim;
+        let [q, k, v, out] = request.tensors;
+        let cached_bytes = if request.fp8.is_some() { 1 } else { 2 };
         let has_padded_keys = k.form == Form::Padded || v.form == Form::Padded;
         let q = q.place("Q", [batch, heads, queries, dim], 2, false, work)?;
         let mut k = k.place("K", [batch, kv_heads, keys, dim], cached_bytes, false, work)?;

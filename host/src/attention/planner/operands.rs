@@ -157,8 +157,8 @@ impl Placed {
     }
 
     pub fn map(&self, dim: u32, rows: u32) -> MapSpec {
-        let (View { address, outer, head, token, .. }, [outers, heads, tokens]) =
-            (self.view, self.extents);
+        let View { address, outer, head, token, .. } = self.view;
+        let [outers, heads, tokens] = self.extents;
         MapSpec {
             address,
             extents: [dim.into(), tokens as u64, heads as u64, outers as u64],

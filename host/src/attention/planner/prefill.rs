@@ -56,8 +56,8 @@ impl Prefill {
         hardware: Hardware,
         short_queries: Option<usize>,
     ) -> Result<Self> {
-        let (AttentionShape { batch, heads, queries, keys, .. }, params) =
-            (checked.request.shape, &checked.params);
+        let AttentionShape { batch, heads, queries, keys, .. } = checked.request.shape;
+        let params = &checked.params;
         let is_hopper = checked.hopper_obstacle(inputs, hardware).is_none();
         let resident = hardware.sms as usize * if is_hopper { 1 } else { 2 };
         let variant = pick_variant(checked, is_hopper, resident, short_queries.is_some())?;
@@ -126,8 +126,8 @@ impl Prefill {
         hardware: Hardware,
         workspace: u64,
     ) -> Result<String> {
-        let (AttentionShape { batch, heads, queries, keys, .. }, mut params) =
-            (checked.request.shape, checked.params);
+        let AttentionShape { batch, heads, queries, keys, .. } = checked.request.shape;
+        let mut params = checked.params;
         let [batch, heads, row_tiles] = [batch, heads, self.row_tiles].map(|count| count as u32);
         let Variant { tiling: Tiling { rows, keys: tile_keys, .. }, entry, .. } = self.variant;
         params.counter = if self.claims_work { workspace } else { 0 };
@@ -184,8 +184,8 @@ fn pick_variant(
     resident: usize,
     lists_work: bool,
 ) -> Result<Variant> {
-    let (AttentionShape { batch, heads, queries, .. }, params) =
-        (checked.request.shape, &checked.params);
+    let AttentionShape { batch, heads, queries, .. } = checked.request.shape;
+    let params = &checked.params;
     let fits = |Variant { tiling, is_bf16, .. }: &&Variant| {
         tiling.dim >= params.dim
             && tiling.value_dim >= params.value_dim

@@ -165,8 +165,8 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
 fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
     let (common, extents) = (sized.common, sized.common.output.size.map(Divisor::get));
     let width = even_part(extents[0], MAX_TILE_WIDTH.min(pixels / 4));
-    let (tile, reach) =
-        ([width, even_part(extents[1], pixels / width)], common.reach(sized.taps - 1));
+    let tile = [width, even_part(extents[1], pixels / width)];
+    let reach = common.reach(sized.taps - 1);
     let sides = [0, 1].map(|axis| {
         (tile[axis] as usize - 1) * common.stride[axis] as usize + reach[axis] as usize + 1
     });

@@ -29,10 +29,8 @@ pub struct Halo {
 
 impl Halo {
     pub fn new(shape: &ConvShape, output: Output) -> Option<Self> {
-        let (taps, squares) = (
-            [shape.weights[1], shape.weights[2]],
-            output.size.map(|side| side.get().div_ceil(SIDE)),
-        );
+        let taps = [shape.weights[1], shape.weights[2]];
+        let squares = output.size.map(|side| side.get().div_ceil(SIDE));
         let rows = volume(&[
             shape.input[0],
             squares[0] as usize,
@@ -144,8 +142,8 @@ pub fn launch(
     } else {
         params.tiles * splits as u32
     };
-    let (stages, load_bytes) =
-        (product.stages(choice), halo.map_or(WARPGROUP_ROWS * ROW_BYTES, Halo::load_bytes));
+    let stages = product.stages(choice);
+    let load_bytes = halo.map_or(WARPGROUP_ROWS * ROW_BYTES, Halo::load_bytes);
     let all = HopperParams {
         common: params,
         taps: divisor(product.taps),

@@ -46,8 +46,8 @@ pub fn plan<'a>(
     clusters: Clusters,
 ) -> Result<Computation<'a>> {
     let (shape, [input, weights, _]) = (conv.shape, conv.tensors);
-    let (extents @ [.., filters], [_, _, filter_width, channels]) =
-        (shape.output()?, shape.weights);
+    let extents @ [.., filters] = shape.output()?;
+    let [_, _, filter_width, channels] = shape.weights;
     check_range("the number of input pixels", volume(&shape.input[..3]), 0, MAX_PIXELS)?;
     check_range("the number of output pixels", volume(&extents[..3]), 0, MAX_PIXELS)?;
     check_range("the size of a filter", volume(&shape.weights[1..]), 1, MAX_DEPTH)?;

@@ -80,8 +80,8 @@ impl ConvShape {
             check_range(format_args!("the stride in {name}"), self.stride[axis], 1, MAX_SIDE)?;
             check_range(format_args!("the padding in {name}"), self.padding[axis], 0, MAX_SIDE)?;
             check_range(format_args!("the dilation in {name}"), self.dilation[axis], 1, MAX_SIDE)?;
-            let (padded, reach) =
-                (side + 2 * self.padding[axis], (taps - 1) * self.dilation[axis] + 1);
+            let padded = side + 2 * self.padding[axis];
+            let reach = (taps - 1) * self.dilation[axis] + 1;
             check_range(
                 format_args!("the dilated filter's {name}, which must fit the padded input,"),
                 reach,

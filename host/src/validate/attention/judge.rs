@@ -37,8 +37,8 @@ fn check(what: impl FnOnce() -> String, found: f64, expected: f64, limit: f64) -
 impl Judge {
     /// Fails unless the naive result is itself plausible.
     pub fn new(problem: &Problem, naive: Floats) -> Result<Self> {
-        let (AttentionShape { batch, heads, queries, keys, dim, .. }, out) =
-            (problem.job.shape, &problem.placements[3]);
+        let AttentionShape { batch, heads, queries, keys, dim, .. } = problem.job.shape;
+        let out = &problem.placements[3];
         let ends = (0..batch).take(4).flat_map(|at| {
             [0, out.length(at).saturating_sub(1)].map(|query| at * heads * queries + query)
         });
@@ -101,8 +101,8 @@ impl Judge {
     }
 
     pub fn check_log_sum_exp(&self, problem: &Problem, found: &Floats) -> Result<()> {
-        let (AttentionShape { heads, queries, .. }, out) =
-            (problem.job.shape, &problem.placements[3]);
+        let AttentionShape { heads, queries, .. } = problem.job.shape;
+        let out = &problem.placements[3];
         let padding = out
             .places()
             .filter(|place| place[2] >= out.length(place[0]))

@@ -168,8 +168,8 @@ impl AttentionTrial {
 
     /// The job, with its tables on the device. It has no workspace yet.
     pub fn attention(&self) -> Attention<'_> {
-        let (job, [q, k, v, mask]) =
-            (self.problem.job, self.inputs.each_ref().map(DeviceBuffer::memory));
+        let job = self.problem.job;
+        let [q, k, v, mask] = self.inputs.each_ref().map(DeviceBuffer::memory);
         let [query_starts, key_starts, block_table] =
             self.tables.each_ref().map(crate::Ids::on_device_i32);
         let tokens = |index: usize, memory| self.problem.placements[index].tokens(memory);

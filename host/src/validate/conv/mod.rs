@@ -92,10 +92,8 @@ impl ConvTrial {
         device
             .plan_weight_reorder(&wide_weights, &weights, job.element, job.shape.weights)?
             .run()?;
-        let (bias, out) = (
-            upload(device, &problem.bias.bytes)?,
-            Guarded::new(device, job.output_element, problem.output_len())?,
-        );
+        let bias = upload(device, &problem.bias.bytes)?;
+        let out = Guarded::new(device, job.output_element, problem.output_len())?;
         Ok(Self { device: device.clone(), problem, wide_input, input, weights, bias, out })
     }
 

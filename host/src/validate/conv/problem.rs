@@ -63,13 +63,11 @@ impl Problem {
 
     fn oracle(&self, pixel: usize) -> Vec<(f64, f64)> {
         let shape = self.job.shape;
-        let ([_, height, width, channels], [filters, taps_down, taps_across, seen]) =
-            (shape.input, shape.weights);
-        let ([image, y, x], mut sums) = (
-            self.place(pixel),
-            Vec::from_iter(
-                (0..filters).map(|filter| (self.bias.get(filter), self.bias.get(filter).abs())),
-            ),
+        let [_, height, width, channels] = shape.input;
+        let [filters, taps_down, taps_across, seen] = shape.weights;
+        let [image, y, x] = self.place(pixel);
+        let mut sums = Vec::from_iter(
+            (0..filters).map(|filter| (self.bias.get(filter), self.bias.get(filter).abs())),
         );
         for tap in 0..taps_down * taps_across {
             let row = (y * shape.stride[0] + tap / taps_across * shape.dilation[0])
@@ -137,8 +135,8 @@ impl Problem {
             let [image, y, x] = self.place(pixel);
             format!("the output at image {image}, row {y}, column {x}, filter {filter}")
         };
-        let (terms, element) =
-            (self.job.shape.weights[1..].iter().product::<usize>() + 1, self.job.output_element);
+        let terms = self.job.shape.weights[1..].iter().product::<usize>() + 1;
+        let element = self.job.output_element;
         for (pixel, sums) in &self.expected {
             for (filter, &(sum, size)) in sums.iter().enumerate() {
                 let drift = terms as f64 * ERROR_PER_TERM * size;

@@ -19,8 +19,8 @@ pub unsafe fn run(
     tables: &[u64],
     spans: [Range<u64>; 2],
 ) -> Option<Fault> {
-    let (_claim, tables) =
-        (Claim::wait_for_spans(spans), HostTables { tables, fault: Mutex::default() });
+    let _claim = Claim::wait_for_spans(spans);
+    let tables = HostTables { tables, fault: Mutex::default() };
     for kernel in kernels {
         let threads = threads_for(u64::from(kernel.tiles) * 2048);
         on_threads(threads, |thread| {

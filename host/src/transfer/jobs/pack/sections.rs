@@ -27,8 +27,8 @@ pub struct Kind {
 
 impl Kind {
     fn new(view: &View, index: usize, stored: &Layer, heads: usize) -> Self {
-        let (strides, block_step) =
-            (view.geometry.strides, view.geometry.base_strides[Axis::Block as usize]);
+        let strides = view.geometry.strides;
+        let block_step = view.geometry.base_strides[Axis::Block as usize];
         Self {
             strides: [Axis::Block, Axis::Head, Axis::Token, Axis::Dim]
                 .map(|axis| strides[axis as usize]),
@@ -112,8 +112,8 @@ pub fn of(
     request: &Request,
     layers: &[Range<usize>; 2],
 ) -> Result<Vec<Vec<Group>>> {
-    let (plain_side, count) =
-        (packed_side.other(), if request.by_layer { layers[0].len() } else { 1 });
+    let plain_side = packed_side.other();
+    let count = if request.by_layer { layers[0].len() } else { 1 };
     let mut stages = Vec::from_iter((0..count).map(|_| Vec::<Group>::new()));
     let mut has_header = vec![false; format.members.len() * layers[0].len()];
     // Layers that share a cache write it once.
@@ -243,8 +243,8 @@ fn start_of(view: &View, position: [usize; 3]) -> (u32, Base) {
 
 /// The bytes of a packed block that `groups` touch, sorted and joined.
 pub fn ranges(groups: &[Group], with_overflows: bool) -> Vec<Range<u64>> {
-    let (mut ranges, places) =
-        (Vec::<Range<u64>>::new(), groups.iter().flat_map(|group| &group.places));
+    let mut ranges = Vec::<Range<u64>>::new();
+    let places = groups.iter().flat_map(|group| &group.places);
     // Most come in order, so joining them here leaves few to sort.
     let mut add = |Range { start, end }: Range<usize>| {
         let (start, end) = (start as u64, end as u64);

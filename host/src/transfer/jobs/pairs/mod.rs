@@ -169,8 +169,8 @@ impl Job for OnDevice {
     }
 
     fn kernels(&self, hardware: Hardware, max_sms: Option<u32>) -> Result<Program> {
-        let (budget, [src, dst]) =
-            (Budget::new(hardware, max_sms, Default::default()), self.tables);
+        let budget = Budget::new(hardware, max_sms, Default::default());
+        let [src, dst] = self.tables;
         match self.sizes {
             Sizes::Same(bytes) => kernel::on_device(self.tables, self.count, bytes as u64, budget),
             Sizes::Each(sizes) => {

@@ -207,8 +207,8 @@ impl StridedCopy {
         let all = self.layers.as_deref()?;
         let skipped = all.partition_point(|&layer| (layer as usize) < first_layer);
         let stage = |layer: &u32| (layer - first_layer as u32) / layers_each as u32;
-        let (mut stages, mut copy) =
-            (Vec::from_iter(all[skipped..].iter().map(stage)), self.clone());
+        let mut stages = Vec::from_iter(all[skipped..].iter().map(stage));
+        let mut copy = self.clone();
         for (side, stride) in copy.sides.iter_mut().zip(self.outer.strides) {
             let Stride { bytes, bases, .. } = stride.times(skipped as u64);
             (side.offset, side.first_base) =

@@ -277,8 +277,8 @@ impl Pairing {
             let reach = bytes.unsigned_abs() * (self.extents[axis as usize] as u64 - 1);
             *if bytes < 0 { &mut before } else { &mut after } += reach;
         }
-        let (bases, step) =
-            (window.bases.on_host.as_deref()?, self.stride(side, Axis::Layer).bases);
+        let bases = window.bases.on_host.as_deref()?;
+        let step = self.stride(side, Axis::Layer).bases;
         let layers = if step == 0 { 1 } else { self.extents[LAYER] as u64 };
         let start = |layer| {
             let base = bases.get((window.first.bases + layer * step) as usize)?;
@@ -297,10 +297,8 @@ impl Pairing {
         let whole = |axis| along(axis, self.extents[axis as usize]);
         let block_tokens = self.extents[Axis::Token as usize];
         let (tokens, stretches) = ids.tokens.unwrap_or((block_tokens, [block_tokens; 2]));
-        let (next_ids, shortest) = (
-            |ids: usize| Stride { ids: ids as u64, ..Stride::default() },
-            stretches[0].min(stretches[1]),
-        );
+        let next_ids = |ids: usize| Stride { ids: ids as u64, ..Stride::default() };
+        let shortest = stretches[0].min(stretches[1]);
         let next_stretch = |side: usize| match stretches[side] == shortest {
             true => next_ids(1),
             false => self.stride(side, Axis::Token).times(shortest as u64),

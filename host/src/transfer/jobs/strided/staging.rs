@@ -63,8 +63,8 @@ impl Chunks for StridedChunks {
 
     fn of_stage(&self, stage: usize, buffer_bytes: u64) -> Box<dyn Iterator<Item = Chunk> + '_> {
         Box::new(self.copies.iter().enumerate().flat_map(move |(part, (staged, _))| {
-            let ((kernel, step_runs), most) =
-                (&staged.kernels[0], staged.chunk_steps(buffer_bytes));
+            let (kernel, step_runs) = &staged.kernels[0];
+            let most = staged.chunk_steps(buffer_bytes);
             let Range { start, end } = kernel.runs_of_layer(stage);
             let (start, end) = (start / step_runs, end / step_runs);
             (start..end)
@@ -132,8 +132,8 @@ impl StagedCopy {
         else {
             return Ok(None);
         };
-        let (range, stride) =
-            (hull(hulls.into_iter()), pairings[0].sides[host_side].strides[BLOCK]);
+        let range = hull(hulls.into_iter());
+        let stride = pairings[0].sides[host_side].strides[BLOCK];
         let step_bytes = range.end - range.start;
         let is_filled = pairings.iter().map(Pairing::block_bytes).fold(0, u64::saturating_add)
             == step_bytes
