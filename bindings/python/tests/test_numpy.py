@@ -242,6 +242,8 @@ def test_stubs_and_docstrings_cover_the_package():
                 check(getattr(item, name), members[name])
         elif callable(item):
             names = [argument.arg for argument in node.args.args + node.args.kwonlyargs]
+            if node.args.kwarg:
+                names += [field.target.id for field in stubbed["_Options"].body]
             assert names == list(inspect.signature(item).parameters)
 
     for name in kvferry.__all__:
