@@ -53,8 +53,8 @@ pub fn work_goes_on_after_memory_has_run_out(device: &Device) {
                 .unwrap()
         ));
     }
-    assert!(is_out_of_memory(moved.transfer().plan(&via(Route::Staged)).unwrap_err()));
-    dst.specimen().check(src.specimen(), &[]).unwrap();
+    assert!(is_out_of_memory(device.reserve_staging(&Options::new()).unwrap_err()));
+    moved.trial().verify(|| moved.transfer().plan(&Options::new())?.run()).unwrap();
     drop(hoard);
     // Pinning all of the host's memory would end other processes, so this asks for more than exists.
     assert!(is_out_of_memory(device.alloc_pinned(1 << 50).unwrap_err()));
