@@ -42,7 +42,10 @@ for script in pools neighbours graph_slowdown by_layer stalls call_cost write cl
     vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
     measure $script python3 bench/peers/$script.py
 done
-measure packing-quality python3 bench/peers/packing_quality.py --save "$out/kv.pt"
+for model in HuggingFaceTB/SmolLM2-{135,360}M-Instruct openai-community/gpt2 EleutherAI/pythia-160m; do
+    measure "quality-${model#*/}" python3 -m kvferry.quality "$model"
+done
+measure real-kv python3 bench/peers/real_kv.py "$out/kv.pt"
 measure packing python3 bench/peers/packing.py "$out/kv.pt"
 measure chart python3 bench/peers/chart.py "$out" "$out/kv.pt"
 measure llama python3 bindings/python/examples/offload_llama.py

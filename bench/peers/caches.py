@@ -46,10 +46,10 @@ class Llama:
 
     LAYERS = 80
 
-    def __init__(self, tokens: int, heads: int = 2) -> None:
+    def __init__(self, tokens: int, heads: int = 2, dtype: Any = torch.bfloat16) -> None:
         self.blocks = tokens // PAGE_TOKENS
         room = self.blocks + self.blocks // 8
-        self.layers = [vllm_layer(room, heads, 128) for _ in range(self.LAYERS)]
+        self.layers = [vllm_layer(room, heads, 128).to(dtype) for _ in range(self.LAYERS)]
         self.gpu = kvferry.Pool(self.layers, kvferry.order.VLLM_LBNHC)
         self.cpu = kvferry.Pool.like(self.gpu)
         self.gpu_ids, self.cpu_ids = scattered(self.blocks, room), scattered(self.blocks, room)

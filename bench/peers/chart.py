@@ -73,6 +73,6 @@ def main(folder: Path, kv: Any) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="what figures.sh wrote; it gets offload.svg")
-    parser.add_argument("kv", help="the file that packing_quality.py saved")
+    parser.add_argument("kv", help="the file that real_kv.py saved")
     arguments = parser.parse_args()
     main(arguments.folder, torch.load(arguments.kv))

@@ -1,7 +1,7 @@
 """Packed transfers beside one plain DMA of the unpacked bytes, and beside not packing.
 
-The cache is Llama 70B's at TP4, with blocks scattered on both sides. It is filled with tiles of a
-real model's KV, which `packing_quality.py --save` writes.
+The cache is Llama 70B's at TP4, or at TP2 in FP8, with blocks scattered on both sides. It is filled
+with tiles of a real model's KV, which real_kv.py writes.
 """
 
 import argparse
@@ -10,12 +10,17 @@ import statistics
 from typing import Any
 
 import torch
-from caches import PAGE_TOKENS, Llama, share
+from caches import PAGE_TOKENS, Llama, seconds, share
 from neighbours import ROUNDS, Model, neighbours
 
 import kvferry
 
 CODECS = ("lossless", "int8", "int4")
+OTHER_TYPES = {
+    torch.float16: ["lossless"],
+    torch.float8_e4m3fn: ["lossless", "int4"],
+    torch.float8_e5m2: ["lossless"],
+}
 LONG, SHORT = (52, 256, 1024), (1, 2, 4, 12)
 
 
@@ -36,14 +41,37 @@ def move(llama: Llama, host: kvferry.Pool, is_load: bool, ids: slice, **options:
 
 def check(llama: Llama, host: kvferry.Pool) -> None:
     last = llama.layers[-1]
-    expected = last[llama.gpu_ids]
+    expected = last.float()[llama.gpu_ids]
+    bits = last.view(torch.uint8)[llama.gpu_ids]
     move(llama, host, False, slice(None)).wait()
-    last[llama.gpu_ids] = 0
+    last.zero_()
     move(llama, host, True, slice(None)).wait()
     if host.codec == "lossless":
-        assert last[llama.gpu_ids].view(torch.int16).equal(expected.view(torch.int16))
+        assert last.view(torch.uint8)[llama.gpu_ids].equal(bits)
     else:
-        assert (last[llama.gpu_ids] - expected).abs().mean() < 0.1 * expected.abs().mean()
+        assert (last.float()[llama.gpu_ids] - expected).abs().mean() < 0.1 * expected.abs().mean()
+
+
+def checked_pool(llama: Llama, kv: Any, codec: str) -> kvferry.Pool:
+    """It has as many bytes as the plain one, and prints how much more it holds."""
+    fill(llama, kv)
+    host = kvferry.Pool.like(llama.gpu, codec=codec, nbytes=llama.host.nbytes)
+    check(llama, host)
+    holds = host.shape["block"] / len(llama.host)
+    print(f"{codec} of {host.dtype} holds {holds:.2f} times as much; spill: {host.spill_bytes()}")
+    return host
+
+
+def within_gpu(llama: Llama, codec: str) -> str:
+    """The kernels alone, in GB/s of unpacked bytes."""
+    memory = torch.empty(
+        len(llama.host), llama.gpu.block_bytes(codec), dtype=torch.uint8, device="cuda"
+    )
+    packed = kvferry.Pool.like(llama.gpu, codec=codec, buffer=memory)
+    times = seconds(
+        [functools.partial(move, llama, packed, is_load, slice(None)) for is_load in (False, True)]
+    )
+    return "{:.0f}, {:.0f}".format(*(llama.device.nbytes / each / 1e9 for each in times))
 
 
 def both_ways(llama: Llama, host: kvferry.Pool) -> float:
@@ -99,16 +127,14 @@ def beside(model: Model, llama: Llama, host: kvferry.Pool, **options: Any) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kv", help="the file that packing_quality.py saved")
+    parser.add_argument("kv", help="the file that real_kv.py saved")
     kv, llama = torch.load(parser.parse_args().kv), Llama(max(LONG) * PAGE_TOKENS)
     mib = llama.gpu.block_bytes() / (1 << 20)
     print(f"{torch.cuda.get_device_name()}: speeds out and back, with blocks of {mib} MiB")
     model = Model(neighbours()["matmul"])
     for codec in CODECS:
-        fill(llama, kv)
-        host = kvferry.Pool.like(llama.gpu, codec=codec)
-        check(llama, host)
-        print(codec)
+        host = checked_pool(llama, kv, codec)
+        print("  within the GPU, GB/s:", within_gpu(llama, codec))
         for blocks in LONG:
             print(f"  {blocks} blocks, against a DMA:", against_dma(llama, host, blocks))
         print("  by layer:", against_dma(llama, host, max(LONG), by_layer=True))
@@ -128,6 +154,14 @@ def main() -> None:
     host = kvferry.Pool.like(llama.gpu, codec="lossless")
     check(llama, host)
     print("lossless, on random bits:", against_dma(llama, host, max(LONG)))
+
+    for dtype, codecs in OTHER_TYPES.items():
+        llama = Llama(max(LONG) * PAGE_TOKENS, 4 // dtype.itemsize, dtype)
+        for codec in codecs:
+            host = checked_pool(llama, kv, codec)
+            for blocks in LONG:
+                print(f"  {blocks} blocks, against a DMA:", against_dma(llama, host, blocks))
+            print("  beside a matmul:", beside(model, llama, host))
 
 
 if __name__ == "__main__":

@@ -118,6 +118,24 @@ pub enum Error {
     #[non_exhaustive]
     BadBlock { what: String, found: String, expected: String },
 
+    /// A lossless block shrank too little for its room, and the pool's spill area was full. All
+    /// blocks that fitted were stored.
+    #[error(
+        "block {block} of the packed pool was not stored, and will be refused if it is loaded: it shrinks too little, and the pool's spill area is full"
+    )]
+    #[non_exhaustive]
+    DoesNotFit { block: usize },
+
+    /// A file cannot be read or written. `code` is the operating system's, if it gave one.
+    #[error("{path}: {reason}")]
+    #[non_exhaustive]
+    Io { path: String, reason: String, code: Option<i32> },
+
+    /// A file is short, damaged or not of a cache like the pool's. Nothing was loaded.
+    #[error("{path} cannot be loaded: {reason}")]
+    #[non_exhaustive]
+    BadFile { path: String, reason: String },
+
     /// A size or an address does not fit in 64 bits.
     #[error("{what} overflows 64 bits")]
     #[non_exhaustive]

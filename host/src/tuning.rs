@@ -41,7 +41,7 @@ pub const SMALL_STAGED_PACKED_TOTAL: u64 = 16 * MIB;
 pub const LONG_PACKED_RUN_IN_BATCH: u64 = 128 * KIB;
 pub const LONG_PACKED_RUN_IN_LOOP: u64 = 2 * MIB;
 /// The link is idle while the first chunk is packed, or the last unpacked, so that chunk is short.
-pub const SHORT_CHUNK_BYTES: u64 = 2 * MIB;
+pub const SHORT_CHUNK_BYTES: u64 = MIB;
 /// A codec is over this many times as fast as the link, so it hides behind a DMA that much shorter.
 pub const CHUNK_GROWTH: u64 = 4;
 /// Staging pays for pageable memory once it saves this many copies for each that is left.

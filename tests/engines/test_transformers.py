@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import pickle
+import pydoc_data.topics
 import weakref
+from pathlib import Path
 
 import pytest
 import small_models
@@ -12,6 +14,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from kvferry import quality
 from kvferry.integrations.transformers import OffloadedCache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -151,7 +154,7 @@ def test_lossless_packing_gives_the_same_tokens(name, how):
     check_generates_the_same(model, inputs, "lossless", max_new_tokens=30, **how)
 
 
-@pytest.mark.parametrize(("codec", "gain", "error"), [("int8", 1.9, 0.05), ("int4", 3, 0.4)])
+@pytest.mark.parametrize(("codec", "gain", "error"), [("int8", 2, 0.08), ("int4", 2.95, 0.6)])
 def test_a_lossy_cache_is_smaller_and_rounds_each_token_once(codec, gain, error):
     config = transformers.LlamaConfig(**SMALL)
     plain, packed = OffloadedCache(config), OffloadedCache(config, codec)
@@ -285,6 +288,68 @@ def test_a_copy_goes_on_as_the_cache_does(how, codec):
     assert twin.get_seq_length() == 60
 
 
+@pytest.mark.parametrize("tokens", [0, 5, 41])
+@pytest.mark.parametrize("codec", [None, "lossless", "int4"])
+def test_a_cache_goes_on_from_its_file(tmp_path, codec, tokens):
+    config = transformers.Gemma3TextConfig(**SMALL | {"head_dim": 64}, **SLIDING)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(DEVICE).eval()
+    ids = torch.randint(97, (3, 60), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    cache = OffloadedCache(config, codec)
+    if tokens:
+        model(ids[:, :tokens], past_key_values=cache)
+        cache.reorder_cache(torch.tensor([2, 2, 0]))
+    cache.save(tmp_path / "first")
+    OffloadedCache.load(tmp_path / "first", config, DEVICE).save(tmp_path / "second")
+    twin = OffloadedCache.load(str(tmp_path / "second"), config, DEVICE)
+    for piece in ids[:, 41:].split([1, 17, 1], 1):
+        ours, theirs = (model(piece, past_key_values=each).logits for each in (twin, cache))
+        assert ours.equal(theirs)
+    assert twin.get_seq_length() == tokens + 19
+
+
+def test_a_file_that_is_short_damaged_or_another_model_s_is_refused(tmp_path):
+    path, config = tmp_path / "cache", CONFIGS["full"]()
+    filled("lossless")[0].save(path)
+    file = path.read_bytes()
+    with pytest.raises(ValueError, match="its model's num_key_value_heads is 2, but must be 4"):
+        OffloadedCache.load(path, transformers.LlamaConfig(**SMALL | {"num_key_value_heads": 4}))
+    for damaged, complaint in [
+        (file[:-1], "not a whole"),
+        (file[:-1] + bytes([file[-1] ^ 1]), "damaged"),
+    ]:
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match=complaint):
+            OffloadedCache.load(path, config)
+    with pytest.raises(ValueError, match="layer 0 is a .* but must be offloaded to be saved"):
+        OffloadedCache(CONFIGS["hybrid"]()).save(path)
+
+
+def test_the_stored_file_opens():
+    samples = Path(__file__).parents[1] / "samples"
+    config = transformers.LlamaConfig(**SMALL | {"head_dim": 64, "num_hidden_layers": 1})
+    layer = OffloadedCache.load(samples / "offloaded-cache-1.safetensors", config, DEVICE).layers[0]
+    expected = torch.arange(2 * 19 * 64).remainder(251).view(2, 1, 1, 19, 64).bfloat16()
+    assert torch.stack([layer.keys, layer.values]).cpu().equal(expected)
+
+
+def test_the_quality_command_on_a_trained_model_whose_keys_have_large_offsets(capsys):
+    name = "EleutherAI/pythia-160m"
+    try:
+        transformers.AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"NOT RUN: {name} cannot be downloaded: {error}")
+    text = Path(pydoc_data.topics.__file__)
+    quality.main([name, "--text", str(text), "--prefix", "200", "--scored", "24"])
+    lines = capsys.readouterr().out.splitlines()[2:]
+    rows = {line[:19].strip(): [float(each) for each in line[19:].split()[:2]] for line in lines}
+    assert rows["lossless"][0] >= 1.38 and rows["lossless"][1] == 0
+    assert rows["int8"][0] >= 2 and rows["int8"][1] <= 0.5
+    assert rows["int4"][1] < rows["a plain FP8 cache"][1] == rows["FP8, lossless"][1]
+    with pytest.raises(SystemExit):
+        quality.main([name, "--text", str(text), "--prefix", "100000"])
+    assert "100256 tokens, but the model takes 2048" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("codec", [None, "lossless"])
 def test_a_loaded_cache_is_cropped_before_its_first_step(codec):
     cache, states, _ = filled(codec)
@@ -341,7 +406,7 @@ def test_misuse_is_named():
     model, tokens = build("full"), padded_batch()["input_ids"]
     with pytest.raises(ValueError, match="codec is 'zip'"):
         OffloadedCache(model.config, codec="zip")
-    with pytest.raises(TypeError, match="holds float32"):
+    with pytest.raises(TypeError, match="holds f32"):
         model(tokens, past_key_values=OffloadedCache(model.config, "int8"))
     cache = OffloadedCache(model.config)
     with torch.enable_grad(), pytest.raises(ValueError, match="no gradients"):

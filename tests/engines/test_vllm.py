@@ -198,7 +198,7 @@ def test_a_bad_job_is_reported_and_writes_nothing(start, blocks, chunks, shift):
 
 
 @pytest.mark.parametrize("per_chunk", [1, 3])
-@pytest.mark.parametrize(("codec", "gain", "error"), [("lossless", 0.9, 0), ("int8", 1.9, 1 / 125)])
+@pytest.mark.parametrize(("codec", "gain", "error"), [("lossless", 0.9, 0), ("int8", 1.85, 1 / 35)])
 def test_packed_blocks_come_back_and_more_of_them_fit(codec, gain, error, per_chunk):
     caches = random_caches(32, [262144, 262144, 18432], [[0, 1, 2], [2, 0]])
     pages = [each.tensor.view(torch.bfloat16).normal_() for each in caches.tensors]

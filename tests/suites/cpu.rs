@@ -38,6 +38,8 @@ fn blocks_stored_in_format_1_open() {
 fn packed_pools() {
     cases::packing::every_route_gives_the_cpu_s_bytes(&Device::cpu());
     cases::packing::damage_is_named_and_stays_in_bounds(&Device::cpu());
+    cases::packing::a_spill_area_is_shared_and_taken_back(&Device::cpu());
+    cases::packing::files_go_between_any_pools(&Device::cpu());
     cases::packing::what_a_packed_pool_cannot_do(&Device::cpu());
 }
 

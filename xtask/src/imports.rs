@@ -11,7 +11,7 @@ use crate::shell;
 /// From the top down. Modules on one level do not use each other.
 const LEVELS: [&[&str]; 12] = [
     &["validate"],
-    &["attention", "conv"],
+    &["attention", "conv", "files"],
     &["transfer"],
     &["pool"],
     &["fixtures"],

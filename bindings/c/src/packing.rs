@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use kvferry::{Codec, Element, Memory, Pool};
+use kvferry::{Codec, Element, Memory, PackedLayout, Pool};
 
 use crate::pools::{give, kvferry_pool};
 use crate::status::{Failure, status};
@@ -10,20 +10,22 @@ use crate::write::element_of;
 
 /// # Safety
 /// `codec` is null or a C string.
-unsafe fn packing(codec: *const c_char, element: c_int) -> Result<(Codec, Element), Failure> {
+unsafe fn packing(
+    codec: *const c_char,
+    element: c_int,
+) -> Result<(Codec, Option<Element>), Failure> {
     if codec.is_null() {
         return Err(Failure::null("codec"));
     }
     // SAFETY: the same contract, and it is not null.
-    Ok((
-        unsafe { CStr::from_ptr(codec) }.to_string_lossy().parse()?,
-        element_of("element", element)?,
-    ))
+    let codec = unsafe { CStr::from_ptr(codec) }.to_string_lossy().parse()?;
+    Ok((codec, (element != 0).then(|| element_of("element", element)).transpose()?))
 }
 
 /// Gives the room that a block of `model` takes once it is packed.
 ///
-/// `codec` is "lossless", "int8" or "int4", and `element` is `KVFERRY_BF16` or `KVFERRY_F16`.
+/// `codec` is "lossless", "int8" or "int4", and `element` is the type of all its elements, such as
+/// `KVFERRY_BF16`, or 0 to pack each layer as the type that the pool gives it.
 ///
 /// # Safety
 /// `codec` is a C string.
@@ -38,7 +40,10 @@ pub unsafe extern "C" fn kvferry_pool_packed_block_bytes(
         let model = &model.ok_or_else(|| Failure::null("model"))?.0;
         // SAFETY: the same contract.
         let (codec, element) = unsafe { packing(codec, element) }?;
-        *bytes.ok_or_else(|| Failure::null("bytes"))? = model.packed_block_bytes(codec, element)?;
+        *bytes.ok_or_else(|| Failure::null("bytes"))? = match element {
+            Some(element) => model.packed_block_bytes(codec, element)?,
+            None => PackedLayout::new(model, codec)?.block_bytes(),
+        };
         Ok(())
     })
 }
@@ -63,7 +68,11 @@ pub unsafe extern "C" fn kvferry_pool_create_packed(
         let model = &model.ok_or_else(|| Failure::null("model"))?.0;
         let (codec, element) = packing(codec, element)?;
         let memory = Memory::from_raw(buffer.cast(), buffer_bytes);
-        give(Pool::packed(model, codec, element, blocks, memory)?, pool)
+        let packed = match element {
+            Some(element) => Pool::packed(model, codec, element, blocks, memory),
+            None => PackedLayout::new(model, codec)?.pool(blocks, memory),
+        };
+        give(packed?, pool)
     })
 }
 

@@ -36,17 +36,31 @@ pub struct Storage {
     pub memory: Memory<'static>,
     pub owner: Arc<Owner>,
     pub gpu: Option<usize>,
+    /// From one block to the next, if they are rows with gaps between them.
+    pub stride: Option<usize>,
     is_writable: bool,
 }
 
 impl Storage {
-    pub fn given(buffer: Object) -> PyResult<Self> {
+    pub fn given(buffer: Object, block_bytes: usize) -> PyResult<Self> {
         let py = buffer.py();
-        let gaps = || PyValueError::new_err("buffer has gaps, but must be contiguous");
+        let gaps = || {
+            PyValueError::new_err(format!(
+                "buffer has gaps, but must be contiguous, or be contiguous rows of at least {block_bytes} bytes"
+            ))
+        };
         if buffer.hasattr("__dlpack__")? {
-            let array = Some(Array::new("buffer", buffer)?)
-                .filter(Array::is_contiguous)
-                .ok_or_else(gaps)?;
+            let array = Array::new("buffer", buffer)?;
+            let stride = match (&array.extents[..], &array.strides[..]) {
+                _ if array.is_contiguous() => None,
+                (&[_, width], &[stride, step])
+                    if step == array.element_bytes as isize
+                        && (block_bytes as isize..=stride).contains(&(width as isize * step)) =>
+                {
+                    Some(stride as usize)
+                }
+                _ => return Err(gaps()),
+            };
             // SAFETY: the owner keeps the array.
             let (memory, gpu, is_writable) =
                 (unsafe { array.memory() }, array.gpu, array.is_writable);
@@ -56,7 +70,7 @@ impl Storage {
                 vec![("buffer".into(), buffer.clone())],
                 true,
             )?);
-            return Ok(Self { memory, owner, gpu, is_writable });
+            return Ok(Self { memory, owner, gpu, stride, is_writable });
         }
         // While a view lives, its exporter can be neither resized nor closed.
         let view = PyMemoryView::from(buffer)
@@ -74,15 +88,16 @@ impl Storage {
         let is_writable = !view.getattr("readonly")?.is_truthy()?;
         let memory = if is_writable { memory } else { memory.read_only() };
         let owner = Arc::new(Owner::of(Held::new(view.into_any())));
-        Ok(Self { memory, owner, gpu: None, is_writable })
+        Ok(Self { memory, owner, gpu: None, stride: None, is_writable })
     }
 
-    /// Zeros, pinned through `gpu` or the current one if there is any.
+    /// Zeros, pinned through `gpu` or the current one if there is any: `nbytes` of them, or else `blocks`.
     pub fn allocate(
         py: Python,
         gpu: Option<usize>,
         blocks: usize,
         block_bytes: usize,
+        nbytes: Option<usize>,
     ) -> PyResult<Self> {
         let bytes = blocks
             .checked_mul(block_bytes)
@@ -90,14 +105,21 @@ impl Storage {
         let bytes = bytes.ok_or_else(|| {
             RangeError::new_err(format!("blocks is {blocks}, but must be below 2^31, and come to under 2^63 bytes at {block_bytes} each"))
         })?;
+        let bytes = nbytes.unwrap_or(bytes);
         if gpu.is_none() && matches!(Device::count(), Err(Error::NoGpu { .. })) {
-            return Self::given(&HOST_BYTES.call(py, (bytes,))?);
+            return Self::given(&HOST_BYTES.call(py, (bytes,))?, block_bytes);
         }
         let gpu = gpu.map_or_else(|| gpu_for(py, None), Ok)?;
         let mut pinned = py.detach(|| Device::open(gpu)?.alloc_pinned(bytes)).map_err(raise)?;
         // SAFETY: the owner keeps the buffer, and makes no reference into it.
         let memory = unsafe { Memory::from_raw(pinned.as_mut_ptr(), bytes) };
-        Ok(Self { memory, owner: Arc::new(Owner::of(pinned)), gpu: None, is_writable: true })
+        Ok(Self {
+            memory,
+            owner: Arc::new(Owner::of(pinned)),
+            gpu: None,
+            stride: None,
+            is_writable: true,
+        })
     }
 }
 
@@ -173,6 +195,10 @@ unsafe extern "C" fn delete_if_unused<M: Managed>(capsule: *mut ffi::PyObject) {
 }
 
 impl Buffer {
+    fn stride(&self) -> usize {
+        self.storage.stride.unwrap_or(self.shape[1])
+    }
+
     fn device(&self) -> DLDevice {
         let device_type =
             if self.storage.gpu.is_some() { DLDeviceType::kDLCUDA } else { DLDeviceType::kDLCPU };
@@ -192,7 +218,7 @@ impl Buffer {
         let [blocks, bytes] = self.shape.map(|extent| extent as i64);
         let export = Box::into_raw(Box::new(Export {
             managed: M::new(tensor, self.storage.is_writable),
-            extents_and_strides: [blocks, bytes, bytes, 1],
+            extents_and_strides: [blocks, bytes, self.stride() as i64, 1],
             _owner: self.storage.owner.clone(),
         }));
         // SAFETY: the box is alive, and passes to the capsule, whose name is static.
@@ -254,6 +280,7 @@ impl Buffer {
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", self.shape())?;
+        interface.set_item("strides", (self.stride(), 1))?;
         interface.set_item("typestr", "|u1")?;
         interface
             .set_item("data", (self.storage.memory.as_ptr() as usize, !self.storage.is_writable))?;

@@ -1,10 +1,13 @@
 //! The library's errors as Python's exceptions.
 
 use kvferry::Error;
-use pyo3::exceptions::{PyMemoryError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{
+    PyMemoryError, PyOSError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError,
+};
 use pyo3::prelude::*;
 
 pyo3::import_exception!(kvferry._errors, RangeError);
+pyo3::import_exception!(kvferry._errors, DoesNotFit);
 
 const OUT_OF_MEMORY: i32 = 2;
 
@@ -12,6 +15,11 @@ pub fn raise(error: Error) -> PyErr {
     let message = error.to_string();
     match if let Error::Unchecked(earlier) = error { *earlier } else { error } {
         Error::WrongType { .. } => PyTypeError::new_err(message),
+        Error::DoesNotFit { block, .. } => DoesNotFit::new_err((message, block)),
+        Error::Io { path, reason, code: Some(code), .. } => {
+            PyOSError::new_err((code, reason, path))
+        }
+        Error::Io { .. } => PyOSError::new_err(message),
         Error::OutOfRange { .. } | Error::SkippedId { .. } => RangeError::new_err(message),
         Error::Driver { code: OUT_OF_MEMORY, .. } | Error::OutOfMemory { .. } => {
             PyMemoryError::new_err(message)
@@ -57,4 +65,13 @@ pub fn integer(
 /// A size, a count or an index.
 pub fn natural(what: impl std::fmt::Display, value: &Bound<PyAny>) -> PyResult<usize> {
     integer(what, value, 0, u32::MAX.into()).map(|number| number as usize)
+}
+
+/// Any iterable of them, or an array.
+pub fn naturals(what: &str, values: &Bound<PyAny>) -> PyResult<Vec<usize>> {
+    let listed = values.getattr_opt("tolist")?.map(|to_list| to_list.call0()).transpose()?;
+    let each = listed.as_ref().unwrap_or(values).try_iter();
+    let each =
+        each.map_err(|_| wrong_type(what, values, "a list, a range or an array of integers"))?;
+    each.map(|value| natural(format_args!("an item of {what}"), &value?)).collect()
 }

@@ -5,6 +5,7 @@ mod attention;
 mod buffer;
 mod conv;
 mod errors;
+mod files;
 mod frameworks;
 mod guard;
 mod held;
@@ -33,10 +34,10 @@ mod _native {
     use super::transfer::{plan, plan_tokens, reshard_heads, transfer, transfer_tokens};
     #[pymodule_export]
     use super::{
-        attention::attention, buffer::Buffer, conv::conv2d, frameworks::imported,
-        held::stop_releasing, pool::Pool, raw::copy_raw, scratch::load_kernels,
-        scratch::release_scratch, scratch::reserve_staging, scratch::set_staging_bytes,
-        write::write,
+        attention::attention, buffer::Buffer, conv::conv2d, files::load, files::save,
+        frameworks::imported, held::stop_releasing, pool::Pool, raw::copy_raw,
+        scratch::load_kernels, scratch::release_scratch, scratch::reserve_staging,
+        scratch::set_staging_bytes, write::write,
     };
     #[pymodule_export]
     use super::{plan::Plan, work::Work};

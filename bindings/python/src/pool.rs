@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use kvferry::{Axis, Codec, Element};
-use pyo3::exceptions::PyTypeError;
+use kvferry::{Axis, Codec, PackedLayout};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::Object;
 use crate::array::place;
 use crate::buffer::{Buffer, Storage};
-use crate::errors::{natural, raise};
+use crate::errors::{integer, natural, naturals, raise};
 use crate::held::Held;
 use crate::listing::{Listing, only};
 use crate::owner::Owner;
@@ -50,18 +50,24 @@ impl Pool {
     }
 
     /// How to pack its blocks with `codec`.
-    fn packing(&self, codec: Option<&str>) -> PyResult<Option<(Codec, Element)>> {
-        let Some(codec) = codec.map(str::parse).transpose().map_err(raise)? else {
-            return Ok(None);
-        };
-        match self.own.element() {
-            Some(element @ (Element::Bf16 | Element::F16)) => Ok(Some((codec, element))),
-            _ => Err(PyTypeError::new_err(format!(
-                "the pool holds {}, but must hold just bfloat16, or for int8 and int4 just float16, to be packed",
-                self.dtype.as_deref().unwrap_or("several types, or bytes of no known type")
-            ))),
-        }
+    fn packing(
+        &self,
+        codec: Option<&str>,
+        exact_layers: Option<Object>,
+    ) -> PyResult<Option<PackedLayout>> {
+        let (codec, exact_layers) = codec_and_layers(codec, exact_layers)?;
+        let layout = |codec| PackedLayout::with_exact_layers(&self.own, codec, &exact_layers);
+        codec.map(layout).transpose().map_err(raise)
     }
+}
+
+/// The arguments `codec` and `exact_layers`.
+pub fn codec_and_layers(
+    codec: Option<&str>,
+    exact_layers: Option<Object>,
+) -> PyResult<(Option<Codec>, Vec<usize>)> {
+    let layers = exact_layers.map_or(Ok(Vec::new()), |layers| naturals("exact_layers", layers))?;
+    Ok((codec.map(str::parse).transpose().map_err(raise)?, layers))
 }
 
 #[pymethods]
@@ -116,48 +122,79 @@ impl Pool {
     /// The pool that suits offloading `pool`: `blocks` contiguous blocks of its shape.
     ///
     /// They lie in new pinned memory, or in ordinary memory if there is no GPU, or in `buffer`: any
-    /// contiguous array or Python buffer, such as shared memory, a mapped file or a GPU tensor. By
-    /// default there are as many blocks as `buffer` holds, or as `pool` has. A block's bytes do not
-    /// depend on the layout of `pool`, and later releases keep their order.
+    /// contiguous array or Python buffer, such as shared memory, a mapped file or a GPU tensor. It may
+    /// also be rows with a stride of their own, one for each block. By default there are as many blocks
+    /// as `buffer` holds, or as `pool` has. With `nbytes` in place of `blocks`, there are as many as fit
+    /// in that much memory. A block's bytes do not depend on the layout of `pool`, and later releases
+    /// keep their order.
     ///
     /// With a `codec`, which is "lossless", "int8" or "int4", the pool is packed: a transfer to it
-    /// packs, and one from it unpacks.
+    /// packs, and one from it unpacks. A lossy codec leaves `exact_layers` as they are. A lossless
+    /// pool holds more only with `nbytes`, and then refuses blocks that shrink too little once its spill
+    /// area is full.
     #[staticmethod]
-    #[pyo3(signature = (pool, blocks=None, codec=None, buffer=None))]
+    #[pyo3(signature = (pool, blocks=None, codec=None, buffer=None, *, nbytes=None, exact_layers=None))]
     fn like(
         py: Python,
         pool: &Self,
         blocks: Option<Object>,
         codec: Option<&str>,
         buffer: Option<Object>,
+        nbytes: Option<Object>,
+        exact_layers: Option<Object>,
     ) -> PyResult<Self> {
-        let (block_bytes, packing) = (pool.block_bytes(codec)?, pool.packing(codec)?);
+        // 1. Work out the room.
+        let packing = pool.packing(codec, exact_layers)?;
+        let block_bytes =
+            packing.as_ref().map_or(pool.own.block_bytes(), PackedLayout::block_bytes);
         let blocks = blocks.map(|blocks| natural("blocks", blocks)).transpose()?;
-        let given = buffer.map(Storage::given).transpose()?;
-        let fitting =
-            given.as_ref().and_then(|storage| storage.memory.len().checked_div(block_bytes));
-        let blocks =
-            blocks.or(fitting.map(|blocks| blocks.max(1))).unwrap_or(pool.own.shape().blocks);
-        let storage =
-            given.map_or_else(|| Storage::allocate(py, pool.gpu, blocks, block_bytes), Ok)?;
+        let nbytes = nbytes.map(|nbytes| integer("nbytes", nbytes, block_bytes as i64, i64::MAX));
+        let nbytes = nbytes.transpose()?.map(|nbytes| nbytes as usize);
+        let given = buffer.map(|buffer| Storage::given(buffer, block_bytes)).transpose()?;
+        let stride = given.as_ref().and_then(|storage| storage.stride);
+        if nbytes.is_some() && (blocks.is_some() || stride.is_some()) {
+            let message =
+                "nbytes is given, but must not be with blocks, or with rows that have a stride";
+            return Err(PyValueError::new_err(message));
+        }
+        let stride = stride.unwrap_or(block_bytes);
+        let room =
+            nbytes.or(given.as_ref().map(|storage| storage.memory.len() + stride - block_bytes));
+        let fitting = room.and_then(|room| room.checked_div(stride)).map(|blocks| blocks.max(1));
+        let blocks = blocks.or(fitting).unwrap_or(pool.own.shape().blocks);
+        let filled = nbytes.filter(|_| packing.is_some());
+        let storage = match given {
+            Some(given) => given,
+            None => Storage::allocate(py, pool.gpu, blocks, block_bytes, filled)?,
+        };
 
-        let own = py.detach(|| match packing {
-            Some((codec, element)) => {
-                LibraryPool::packed(&pool.own, codec, element, blocks, storage.memory)
-            }
-            None => LibraryPool::like(&pool.own, blocks, storage.memory),
+        // 2. Make the pool.
+        let own = py.detach(|| match (&packing, filled) {
+            (Some(packing), Some(nbytes)) => packing.fill(storage.memory.slice(..nbytes)?),
+            (Some(packing), None) => packing.pool_in_rows(blocks, stride, storage.memory),
+            (None, _) => LibraryPool::like_in_rows(&pool.own, blocks, stride, storage.memory),
         });
         let like = Self::of(own.map_err(raise)?, vec![storage.owner.clone()], pool.dtype.clone());
-        Ok(Self { buffer: Some(Buffer { storage, shape: [blocks, block_bytes] }), ..like })
+        let shape = [like.own.shape().blocks, like.own.block_bytes()];
+        Ok(Self { buffer: Some(Buffer { storage, shape }), ..like })
     }
 
-    /// The bytes of one block, with all its layers: as it is, or once packed with `codec`.
-    #[pyo3(signature = (codec=None))]
-    fn block_bytes(&self, codec: Option<&str>) -> PyResult<usize> {
-        match self.packing(codec)? {
-            Some((codec, element)) => self.own.packed_block_bytes(codec, element).map_err(raise),
-            None => Ok(self.own.block_bytes()),
-        }
+    /// The bytes of one block, with all its layers: as it is, or once packed with `codec`. A packed
+    /// block fits in them whatever it holds.
+    #[pyo3(signature = (codec=None, *, exact_layers=None))]
+    fn block_bytes(&self, codec: Option<&str>, exact_layers: Option<Object>) -> PyResult<usize> {
+        Ok(self
+            .packing(codec, exact_layers)?
+            .map_or(self.own.block_bytes(), |own| own.block_bytes()))
+    }
+
+    /// The bytes in use of its spill area, and all of them. Blocks may fail to fit once nine tenths are
+    /// in use. Only a lossless pool that was made with `nbytes` has one. It waits for the transfers that
+    /// write the pool.
+    fn spill_bytes(&self, py: Python) -> PyResult<(usize, usize)> {
+        self.owners.iter().try_for_each(|owner| owner.check(py))?;
+        let bytes = py.detach(|| self.own.spill_bytes()).map_err(raise)?;
+        Ok((bytes.used, bytes.total))
     }
 
     /// How many of a block's first bytes hold all of it. Store or send just those.

@@ -17,7 +17,7 @@ KV = torch.randn(3, 10, 16, 4, 2, 64, generator=torch.manual_seed(0)).to(DEVICE,
 KV[1, 7, :, 1, 0, ::2] *= 2.0**-50
 AXES = "layer block token head kv dim"
 # Each codec's greatest error, and how many times smaller its chunks are at least.
-CODECS = {None: (0, 1), "lossless": (0, 1.2), "int8": (0.04, 1.9), "int4": (0.3, 3)}
+CODECS = {None: (0, 1), "lossless": (0, 1.2), "int8": (0.06, 2), "int4": (0.5, 2.9)}
 
 
 def sender():

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::device::table_pool::Block;
 use crate::types::ids::Unit;
-use crate::types::packed_format::wrong_field;
+use crate::types::packed::headers::wrong_field;
 use crate::{Error, Event, Result, Side};
 
 /// What it takes to put a kernel's fault into words.
@@ -176,11 +176,11 @@ impl WorkLog {
         first.map_or(Ok(()), |error| Err(Error::Unchecked(Box::new(error))))
     }
 
-    /// Waits for the work that has been queued to write this block of a packed pool.
-    pub(crate) fn wait_for_writers(&self, block: usize) -> Result<()> {
-        let writes = |outcome: &&Arc<Outcome>| match &outcome.written {
-            Some(Written::Blocks(ids)) => ids.contains(&(block as i32)),
-            written => written.is_some(),
+    /// Waits for the work that has been queued to write this block of a packed pool, or else any.
+    pub(crate) fn wait_for_writers(&self, block: Option<usize>) -> Result<()> {
+        let writes = |outcome: &&Arc<Outcome>| match (&outcome.written, block) {
+            (Some(Written::Blocks(ids)), Some(block)) => ids.contains(&(block as i32)),
+            (written, _) => written.is_some(),
         };
         let ends = self.with_outcomes(|outcomes| {
             Vec::from_iter(

@@ -16,7 +16,11 @@ pub(super) fn common(components: &[Component], packed: Option<&Packed>) -> Optio
     let first = components[0]
         .element
         .filter(|&first| components.iter().all(|each| each.element == Some(first)));
-    packed.map_or(first, |packed| Some(packed.format.element))
+    packed.map_or(first, |packed| {
+        let mut all =
+            packed.format.layers().flat_map(|layer| &layer.shape.halves).map(|half| half.element);
+        all.next().filter(|&first| all.all(|other| other == first))
+    })
 }
 
 /// Some layers' K, V or both, which have one type.
@@ -25,6 +29,7 @@ struct Typed {
     layers: Range<usize>,
     kv: Range<usize>,
     element: Element,
+    is_rounded: bool,
 }
 
 impl Pool<'_> {
@@ -50,25 +55,47 @@ impl Pool<'_> {
     }
 
     fn typed(&self) -> Vec<Typed> {
-        if let Some(Packed { format, members }) = self.inner.packed.as_deref() {
-            let whole = |(member, shape): (_, &crate::Shape)| Typed {
-                member,
-                layers: 0..shape.layers,
-                kv: 0..shape.kv,
-                element: format.element,
-            };
-            return members.iter().enumerate().map(whole).collect();
+        if let Some(Packed { format, .. }) = self.inner.packed.as_deref() {
+            let mut runs = Vec::<Typed>::new();
+            for (member, layers) in format.members.iter().enumerate() {
+                for (kv, (number, layer)) in
+                    (0..2).flat_map(|kv| layers.iter().enumerate().map(move |own| (kv, own)))
+                {
+                    let Some(half) = layer.shape.halves.get(kv) else { continue };
+                    let is_rounded =
+                        layer.parts.iter().any(|part| part.kv == kv && part.coding.is_lossy());
+                    let (layers, element) = (number..number + 1, half.element);
+                    match runs.last_mut().filter(|last| last.layers.end == number) {
+                        Some(last) if (last.element, last.is_rounded) == (element, is_rounded) => {
+                            last.layers.end += 1
+                        }
+                        _ => {
+                            runs.push(Typed { member, layers, kv: kv..kv + 1, element, is_rounded })
+                        }
+                    }
+                }
+            }
+            return runs;
         }
         let typed = |each: &Component| {
             let (layers, kv) = (each.range(Axis::Layer), each.range(Axis::Kv));
-            Some(Typed { member: each.member, layers, kv, element: each.element? })
+            Some(Typed {
+                member: each.member,
+                layers,
+                kv,
+                element: each.element?,
+                is_rounded: false,
+            })
         };
         self.inner.components.iter().filter_map(typed).collect()
     }
 
     /// Fails if packing it as `element` would take other numbers, or integers, for that type.
     pub(super) fn check_packs_as(&self, codec: Codec, element: Element) -> Result<()> {
-        let wrong = self.typed().into_iter().find(|own| !suit([own.element, element], Some(codec)));
+        let wrong = self
+            .typed()
+            .into_iter()
+            .find(|own| !suit([own.element, element], codec != Codec::Lossless));
         wrong.map_or(Ok(()), |Typed { member, layers, element: found, .. }| {
             let what =
                 format_args!("{} of the pool to pack", self.name_layer(member, layers.start));
@@ -86,7 +113,7 @@ impl Pool<'_> {
         if self.element().is_some() && self.element() == dst.element() {
             return Ok(());
         }
-        let (sources, codec) = (self.typed(), self.codec().or(dst.codec()));
+        let sources = self.typed();
         let destinations = if sources.is_empty() { return Ok(()) } else { dst.typed() };
         let layers = layers()?;
         // The layers of the transfer that an array takes part in, counted from the first.
@@ -101,7 +128,7 @@ impl Pool<'_> {
             let meet = from.member == to.member
                 && intersect(&from.kv, &to.kv)
                 && intersect(&read, &written);
-            if meet && !suit([from.element, to.element], codec) {
+            if meet && !suit([from.element, to.element], from.is_rounded || to.is_rounded) {
                 let [source, destination] =
                     layers.map(|range| range.start + read.start.max(written.start));
                 return Err(Error::wrong_type(
@@ -126,8 +153,7 @@ impl Pool<'_> {
 }
 
 /// Integers can carry the bits of floats, but to round them as floats would be a mistake.
-fn suit([a, b]: [Element; 2], codec: Option<Codec>) -> bool {
-    let is_lossy = codec.is_some_and(|codec| codec != Codec::Lossless);
+fn suit([a, b]: [Element; 2], is_lossy: bool) -> bool {
     let is_integer = |element| matches!(element, Element::Integer(_));
     a == b || !is_lossy && (is_integer(a) || is_integer(b))
 }

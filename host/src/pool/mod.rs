@@ -6,6 +6,8 @@ mod footprint;
 pub mod geometry;
 pub mod packed;
 pub mod placement;
+pub mod shapes;
+pub mod spill;
 pub mod stored;
 pub mod views;
 
@@ -201,12 +203,6 @@ impl<'a> Pool<'a> {
         self.inner.packed.as_ref().map_or(&self.inner.members, |packed| &packed.members)
     }
 
-    /// The device for a pool in `memory` that is modelled on this one.
-    fn device_for(&self, memory: Memory) -> Result<Device> {
-        let own = self.device().info().map(|info| info.ordinal);
-        memory.gpu().filter(|&gpu| Some(gpu) != own).map_or(Ok(self.device().clone()), Device::open)
-    }
-
     /// The one array that holds a layer's K or V.
     pub(crate) fn component_at(&self, layer: usize, kv: usize) -> Result<&Component> {
         self.check_is_plain("the pool")?;
@@ -230,6 +226,12 @@ impl<'a> Pool<'a> {
             expected: name(gpu),
         })
     }
+}
+
+/// The device for a pool in `memory` that is modelled on a pool of `device`.
+fn device_for(device: &Device, memory: Memory) -> Result<Device> {
+    let own = device.info().map(|info| info.ordinal);
+    memory.gpu().filter(|&gpu| Some(gpu) != own).map_or(Ok(device.clone()), Device::open)
 }
 
 /// Returns the first of `pools`, with which all must share their GPU and these extents.

@@ -23,10 +23,17 @@ fn bytes_of_a_block(shape: Shape) -> usize {
         .fold(shape.element_bytes, usize::saturating_mul)
 }
 
-/// Returns the bytes of `memory` that the blocks take.
-pub(super) fn check_room(memory: Memory, blocks: usize, block_bytes: usize) -> Result<usize> {
+/// Returns the bytes of `memory` that the blocks take, if they start `stride` bytes apart.
+pub(super) fn check_room(
+    memory: Memory,
+    blocks: usize,
+    block_bytes: usize,
+    stride: usize,
+) -> Result<usize> {
+    check_range("the stride from one block to the next", stride, block_bytes, usize::MAX)?;
     let blocks_of = format_args!("{blocks} blocks of {block_bytes} bytes");
-    let bytes = blocks.checked_mul(block_bytes).ok_or_else(|| Error::overflow(blocks_of))?;
+    let bytes = blocks.checked_mul(stride).ok_or_else(|| Error::overflow(blocks_of))?;
+    let bytes = bytes.saturating_sub(stride - block_bytes);
     let what = format_args!("the length of the memory for {blocks_of}");
     check_range(what, memory.len(), bytes, isize::MAX as usize).map(|()| bytes)
 }
@@ -36,7 +43,8 @@ impl<'a> Pool<'a> {
     /// that a packed block takes.
     pub fn block_bytes(&self) -> usize {
         let each = self.inner.components.iter().map(|each| bytes_of_a_block(each.layout.shape()));
-        each.fold(0, usize::saturating_add)
+        let plain = each.fold(0, usize::saturating_add);
+        self.inner.packed.as_ref().map_or(plain, |packed| packed.block_bytes)
     }
 
     /// The pool that suits offloading `pool`: `blocks` blocks of its shape and types, each
@@ -45,15 +53,24 @@ impl<'a> Pool<'a> {
     /// A block holds each joined pool in turn, as `layer kv token head dim`, whatever the layout
     /// of `pool`. Later releases keep that order; see [`BLOCK_FORMAT`].
     pub fn like(pool: &Pool, blocks: usize, memory: impl Into<Memory<'a>>) -> Result<Self> {
+        Self::like_in_rows(pool, blocks, pool.block_bytes(), memory)
+    }
+
+    /// As [`like`](Self::like), with `stride` bytes from the start of one block to that of the next.
+    pub fn like_in_rows(
+        pool: &Pool,
+        blocks: usize,
+        stride: usize,
+        memory: impl Into<Memory<'a>>,
+    ) -> Result<Self> {
         pool.check_is_plain("the pool to make another like")?;
         let (memory, block_bytes) = (memory.into().unbound(), pool.block_bytes());
-        let bytes = check_room(memory, blocks, block_bytes)?;
+        let bytes = check_room(memory, blocks, block_bytes, stride)?;
 
         let (mut components, mut start) = (Vec::new(), 0usize);
         for Section { member, layer, kv, shape, element } in pool.sections()? {
             let whole = Shape { blocks, ..shape };
-            let layout =
-                Layout::new(whole, order::OPERATIONAL)?.padded(Axis::Block, block_bytes)?;
+            let layout = Layout::new(whole, order::OPERATIONAL)?.padded(Axis::Block, stride)?;
             let parts = vec![memory.slice(start.min(bytes)..)?.slice(..layout.part_bytes())?];
             components.push(Component {
                 member,
@@ -67,7 +84,13 @@ impl<'a> Pool<'a> {
         }
         let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
         let layout = components[0].layout.clone();
-        Self::assemble(&pool.device_for(memory)?, members, components, layout, None)
+        Self::assemble(
+            &super::device_for(pool.device(), memory)?,
+            members,
+            components,
+            layout,
+            None,
+        )
     }
 
     /// One for each joined pool whose layers are alike, and else one for each layer's K or V.

@@ -16,7 +16,7 @@ use crate::pool::geometry::Geometry;
 use crate::pool::views::Views;
 use crate::types::ids::{IdList, Unit};
 use crate::types::memory::Bases;
-use crate::{Device, Error, Ids, Layout, Memory, Options, Plan, Pool, Result, Side};
+use crate::{Device, Error, Ids, Layout, Memory, Options, Plan, Pool, Result, Route, Side};
 
 /// Moves block `src_blocks[i]` of `src` to block `dst_blocks[i]` of `dst`, for every `i`.
 ///
@@ -167,7 +167,9 @@ impl<'a> Transfer<'a> {
                 side,
                 request,
             )?;
-            return bind(&device, job, Ends { written: self.written(), ..ends }, options);
+            let plan = bind(&device, job, Ends { written: self.written(), ..ends }, options)?;
+            let gpu = device.info().filter(|_| plan.route() != Route::Cpu).map(|info| info.ordinal);
+            return dst.hand_spill_area_to(gpu).map(|()| plan);
         }
         let job = Strided::between(views, kinds, request)?;
         ends.written = self.written();

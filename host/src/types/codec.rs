@@ -11,11 +11,11 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Codec {
-    /// Keeps every bit of bf16. It saves time on the link, but no memory.
+    /// Keeps every bit of bf16, f16 and FP8.
     Lossless,
-    /// 8 bits for each element, with a scale for each 64 channels of a token.
+    /// Rounds bf16 and f16 to 8 bits an element, with all its scales and checksums.
     Int8,
-    /// 4 bits for each element. Keys are scaled by channel, and values by token.
+    /// Rounds bf16, f16 and FP8 to about 5 bits an element.
     Int4,
 }
 

@@ -7,5 +7,5 @@ pub mod launch;
 pub mod memory;
 pub mod memory_kind;
 pub mod options;
-pub mod packed_format;
+pub mod packed;
 pub mod ranges;

@@ -5,8 +5,8 @@ use super::{Harness, Measurement, Place, Specimen, scattered_ids};
 use crate::error::{check_equal, check_range};
 use crate::{Codec, Element, Layout, Options, Pool, Result, Route, Shape, order, transfer};
 
-/// The tokens and the channels that share a scale.
-const GROUP: [usize; 2] = [16, 64];
+/// The channels of a token that are rounded together.
+const GROUP: usize = 64;
 /// The data repeats after about this many elements, a prime, so that no two blocks are alike.
 const PERIOD: usize = 1_000_003;
 
@@ -21,33 +21,38 @@ fn realistic(len: usize, dim: usize) -> Floats {
 
 /// Checks one layer's K or V of one block, which is `token head dim` from `start`.
 fn check(codec: Codec, [kv, found]: [&Floats; 2], start: usize, shape: Shape) -> Result<()> {
-    let row = shape.heads * shape.dim;
-    let is_by_channel =
-        codec == Codec::Int4 && (start / (shape.tokens * row)).is_multiple_of(shape.kv);
-    let mut group = Vec::new();
-    for at in 0..shape.tokens * row {
-        let (token, channel) = (at / row, at % shape.dim);
-        let (place, size, left, step) = match is_by_channel {
-            true => (token, GROUP[0], shape.tokens - token, row),
-            false => (channel, GROUP[1], shape.dim - channel, 1),
-        };
-        if !place.is_multiple_of(size) {
-            continue;
-        }
-        group.clear();
-        group.extend((0..size.min(left)).map(|own| start + at + own * step));
-        let values = || group.iter().map(|&index| kv.get(index));
-        let ends = [values().fold(f64::MAX, f64::min), values().fold(f64::MIN, f64::max)];
-        for &index in &group {
-            let (expected, found) = (kv.get(index), found.get(index));
-            let bound = match codec {
-                Codec::Lossless => 0.0,
-                Codec::Int8 => ends[1].max(-ends[0]) / 125.0,
-                Codec::Int4 => (ends[1] - ends[0]) / 29.0 + found.abs() / 256.0,
+    let is_keys = (start / (shape.tokens * shape.heads * shape.dim)).is_multiple_of(shape.kv);
+    // A latent is rounded as values in int8, and their bound is the wider.
+    let is_keys = is_keys && (shape.kv == 2 || codec != Codec::Int8);
+    let share = match (codec, is_keys) {
+        (Codec::Lossless, _) => 0.0,
+        (Codec::Int8, true) => 1.0 / 40.0,
+        (Codec::Int8, false) => 1.0 / 15.0,
+        (Codec::Int4, true) => 1.0 / 10.0,
+        (Codec::Int4, false) => 0.51,
+    };
+    // Keys are measured by their largest element, and values by their length.
+    let size = |values: &mut dyn Iterator<Item = f64>| match is_keys {
+        true => values
+            .fold(0.0, |most, own| if own.abs() > most || own.is_nan() { own.abs() } else { most }),
+        false => values.map(|own| own * own).sum::<f64>().sqrt(),
+    };
+    for row in (0..shape.tokens * shape.heads).map(|row| start + row * shape.dim) {
+        for first in (row..row + shape.dim).step_by(GROUP) {
+            let group = first..(first + GROUP).min(row + shape.dim);
+            let error = size(&mut group.clone().map(|index| found.get(index) - kv.get(index)));
+            let rounding = if codec == Codec::Lossless {
+                0.0
+            } else {
+                size(&mut group.clone().map(|index| found.get(index))) / 256.0
             };
-            if found.is_nan() || (found - expected).abs() > bound {
-                let expected = format_args!("within {bound:e} of {expected}");
-                return Err(wrong(format!("element {index} after {codec}"), found, expected));
+            let bound = share * size(&mut group.clone().map(|index| kv.get(index))) + rounding;
+            if error.is_nan() || error > bound {
+                return Err(wrong(
+                    format!("the error of elements {group:?} after {codec}"),
+                    error,
+                    format_args!("at most {bound:e}"),
+                ));
             }
         }
     }
@@ -126,7 +131,7 @@ mod tests {
             check(codec, [&kv, &found], 0, shape).unwrap();
             found.set(2303, kv.get(2303) as f32 + error);
             let error = check(codec, [&kv, &found], 0, shape).unwrap_err();
-            assert!(error.to_string().contains("element 2303"), "{error}");
+            assert!(error.to_string().contains("elements 2296..2304"), "{error}");
         }
     }
 }

@@ -41,6 +41,21 @@ pub fn permute<const SELECTOR: u32>(low: u32, high: u32) -> u32 {
     bytes
 }
 
+/// `sum`, plus the products of the four bytes of `a` and `b`.
+#[inline(always)]
+pub fn dot(a: u32, b: u32, sum: u32) -> u32 {
+    let result;
+    // SAFETY: arithmetic on registers.
+    unsafe {
+        asm!(
+            "dp4a.u32.u32 {}, {}, {}, {};",
+            out(reg32) result, in(reg32) a, in(reg32) b, in(reg32) sum,
+            options(nostack, nomem, pure),
+        );
+    }
+    result
+}
+
 /// At the top of a loop, stops ptxas from unrolling it.
 #[inline(always)]
 pub fn no_unroll() {

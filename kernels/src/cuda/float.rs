@@ -88,15 +88,6 @@ pub fn unpack_pair<const BF16: bool>(reg: u32) -> [f32; 2] {
     }
 }
 
-/// Two 16-bit floats with each infinity made a NaN.
-#[inline(always)]
-pub fn finite_pair<const BF16: bool>(pair: u32) -> u32 {
-    match BF16 {
-        true => pure!("fma.rn.bf16x2 {0}, {1}, {2}, {1};", pair, 0u32),
-        false => pure!("fma.rn.f16x2 {0}, {1}, {2}, {1};", pair, 0u32),
-    }
-}
-
 /// The greater, or the lesser, in each half of two pairs of 16-bit floats. A NaN is passed over.
 #[inline(always)]
 pub fn pick_pair<const BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
@@ -106,6 +97,20 @@ pub fn pick_pair<const BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
         (false, true) => pure!("max.f16x2 {}, {}, {};", a, b),
         (false, false) => pure!("min.f16x2 {}, {}, {};", a, b),
     }
+}
+
+/// The larger in each half of two pairs of 16-bit floats. A NaN is the largest.
+#[inline(always)]
+pub fn larger_pair(is_bf16: bool, a: u32, b: u32) -> u32 {
+    match is_bf16 {
+        true => pure!("max.NaN.bf16x2 {}, {}, {};", a, b),
+        false => pure!("max.NaN.f16x2 {}, {}, {};", a, b),
+    }
+}
+
+#[inline(always)]
+pub fn floor(x: f32) -> f32 {
+    pure!("cvt.rmi.f32.f32 {}, {};", x)
 }
 
 #[inline(always)]

@@ -230,3 +230,46 @@ macro_rules! param_address {
         address
     }};
 }
+
+/// Whether it is `active`, and [`compare_and_swap`] then swapped.
+///
+/// # Safety
+/// An active address is valid and aligned to 4.
+#[inline(always)]
+pub unsafe fn swap_if(address: u64, expected: u32, new: u32, active: bool) -> bool {
+    let before: u32;
+    // SAFETY: the same contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {4}, 0; @p atom.global.cas.b32 {0}, [{1}], {2}, {3}; }}",
+            inout(reg32) !expected => before, in(reg64) address, in(reg32) expected, in(reg32) new,
+            in(reg32) active as u32, options(nostack),
+        );
+    }
+    before == expected
+}
+
+/// Eight bytes, or zeros if it is not `active`.
+///
+/// # Safety
+/// An active address is valid and aligned to 8.
+#[inline(always)]
+pub unsafe fn load_pair(address: u64, active: bool) -> [u32; 2] {
+    let (a, b);
+    // SAFETY: the same contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {3}, 0; @p ld.global.v2.u32 {{{0}, {1}}}, [{2}]; }}",
+            inout(reg32) 0 => a, inout(reg32) 0 => b, in(reg64) address, in(reg32) active as u32,
+            options(nostack),
+        );
+    }
+    [a, b]
+}
+
+/// Orders this thread's earlier accesses before its later ones, for the whole system.
+#[inline(always)]
+pub fn fence() {
+    // SAFETY: it only waits.
+    unsafe { asm!("fence.acq_rel.sys;", options(nostack)) }
+}

@@ -52,6 +52,30 @@ pub unsafe fn load_chunk(address: u32) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// Loads 8, 16 or 32 bits.
+#[inline(always)]
+pub unsafe fn load<const BITS: u32>(address: u32) -> u32 {
+    let reg;
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!("ld.shared.u{2} {0}, [{1}];", out(reg32) reg, in(reg32) address, const BITS, options(nostack))
+    };
+    reg
+}
+
+/// Stores 8, 16 or 32 bits, if it is `active`.
+#[inline(always)]
+pub unsafe fn store_if<const BITS: u32>(address: u32, reg: u32, active: bool) {
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p st.shared.u{3} [{0}], {1}; }}",
+            in(reg32) address, in(reg32) reg, in(reg32) active as u32, const BITS,
+            options(nostack),
+        );
+    }
+}
+
 #[inline(always)]
 pub unsafe fn store_u32(address: u32, reg: u32) {
     // SAFETY: the module's contract.

@@ -88,6 +88,37 @@ pub unsafe fn exchange(value: f32, distance: u32) -> f32 {
     result
 }
 
+macro_rules! reduction {
+    ($(#[$doc:meta])* $name:ident, $operation:literal) => {
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// The whole warp calls it.
+        #[inline(always)]
+        pub unsafe fn $name(value: u32) -> u32 {
+            let result;
+            // SAFETY: the caller guarantees that every lane in the mask takes part.
+            unsafe {
+                asm!(
+                    concat!("redux.sync.", $operation, ".u32 {}, {}, -1;"),
+                    out(reg32) result, in(reg32) value,
+                    options(nostack, nomem),
+                );
+            }
+            result
+        }
+    };
+}
+
+reduction!(
+    /// The sum of all lanes' values.
+    sum, "add"
+);
+reduction!(
+    /// The least of all lanes' values.
+    least, "min"
+);
+
 /// A bit for each lane in which `condition` holds.
 ///
 /// # Safety

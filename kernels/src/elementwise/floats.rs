@@ -1,9 +1,11 @@
 //! Conversions between float types. All round to nearest even, and those to FP8 saturate.
 
 #[cfg(target_arch = "nvptx64")]
-pub use crate::cuda::float::{finite_pair, fma, pick_pair};
+pub use crate::cuda::float::{floor, fma, larger_pair, unpack_pair, widen_e4m3};
 
 const NAN: u32 = 0x7f;
+/// The last bit of a sum with this is a unit, so the addition rounds to an integer in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
 
 /// The value in the low half of `reg`.
 #[inline(always)]
@@ -65,21 +67,53 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
     (f64::from(a) * f64::from(b) + f64::from(c)) as f32
 }
 
+/// `a * b + c`, where the product is exact, so that a CPU need not fuse the two.
+#[inline(always)]
+pub fn exact_fma(a: f32, b: f32, c: f32) -> f32 {
+    if cfg!(target_arch = "nvptx64") { fma(a, b, c) } else { a * b + c }
+}
+
+/// The bits of [`ROUNDER`] plus the exact product, which is small.
+#[inline(always)]
+pub fn round_product(a: f32, b: f32) -> u32 {
+    const WIDE_ROUNDER: f64 = (3u64 << 51) as f64;
+    match cfg!(target_arch = "nvptx64") {
+        true => fma(a, b, ROUNDER).to_bits(),
+        false => ((f64::from(a) * f64::from(b) + WIDE_ROUNDER).to_bits() as u32)
+            .wrapping_add(ROUNDER.to_bits()),
+    }
+}
+
+/// `x` is within the range of an i32.
 #[cfg(not(target_arch = "nvptx64"))]
-pub fn finite_pair<const IS_BF16: bool>(pair: u32) -> u32 {
-    let infinity = if IS_BF16 { 0x7f80 } else { 0x7c00 };
-    let half = |shift: u32| if pair >> shift & infinity == infinity { 0x7fff << shift } else { 0 };
-    pair | half(0) | half(16)
+#[inline(always)]
+pub fn floor(x: f32) -> f32 {
+    let toward_zero = x as i32 as f32;
+    if toward_zero > x { toward_zero - 1.0 } else { toward_zero }
+}
+
+/// No sign is set, so the bits are in the order of the values.
+#[cfg(not(target_arch = "nvptx64"))]
+#[inline(always)]
+pub fn larger_pair(_: bool, a: u32, b: u32) -> u32 {
+    (a & 0xffff).max(b & 0xffff) | (a >> 16).max(b >> 16) << 16
 }
 
 #[cfg(not(target_arch = "nvptx64"))]
-pub fn pick_pair<const IS_BF16: bool>(is_greater: bool, a: u32, b: u32) -> u32 {
-    let half = |shift: u32| {
-        let [ours, theirs] = [a, b].map(|pair| unpack(IS_BF16, pair >> shift));
-        let is_beaten = ours.is_nan() || if is_greater { theirs > ours } else { theirs < ours };
-        (if is_beaten { b } else { a }) & 0xffff << shift
+#[inline(always)]
+pub fn unpack_pair<const IS_BF16: bool>(pair: u32) -> [f32; 2] {
+    [unpack(IS_BF16, pair), unpack(IS_BF16, pair >> 16)]
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+#[inline(always)]
+pub fn widen_e4m3(bytes: u32) -> [u32; 2] {
+    let widen = |byte: u32| {
+        // As an f16, the same bits are 256 times too small.
+        let small = unpack(false, (byte & 0x80) << 8 | (byte & 0x7f) << 7);
+        if byte & 0x7f == NAN { f32::NAN } else { small * 256.0 }
     };
-    half(0) | half(16)
+    [0, 16].map(|shift| pack::<false>(widen(bytes >> shift), widen(bytes >> (shift + 8))))
 }
 
 /// Two values in the low 16 bits, the first lowest.

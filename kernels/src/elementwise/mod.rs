@@ -4,7 +4,7 @@
 
 #[cfg(all(target_arch = "nvptx64", feature = "elementwise"))]
 mod entries;
-pub(crate) mod floats;
+pub mod floats;
 mod transpose;
 mod write;
 

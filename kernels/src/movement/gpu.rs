@@ -80,6 +80,27 @@ impl Tables for GpuTables {
     }
 
     #[inline(always)]
+    fn swap_if(&self, address: u64, expected: u32, new: u32, active: bool) -> bool {
+        // SAFETY: an active address lies in a valid table, by the contract of `new`.
+        unsafe { memory::swap_if(address, expected, new, active) }
+    }
+
+    #[inline(always)]
+    fn read_shared(&self, address: u64, active: bool) -> u32 {
+        // SAFETY: an active address lies in a valid table, by the contract of `new`.
+        unsafe { memory::load_past_l1(address, active) }
+    }
+
+    #[inline(always)]
+    fn fence(&self) {
+        // SAFETY: the whole warp calls it.
+        unsafe { warp::sync() };
+        memory::fence();
+        // SAFETY: as above.
+        unsafe { warp::sync() };
+    }
+
+    #[inline(always)]
     fn report(&self, fault: Fault) {
         // SAFETY: an address other than 0 is valid, by the contract of `new`.
         unsafe { memory::store_vector(self.fault, bytemuck::cast(fault), self.fault != 0) }
@@ -262,6 +283,18 @@ impl Lane for GpuLane {
     fn store_vector(&mut self, address: u64, vector: [u32; 4], active: bool) {
         // SAFETY: an active address is an aligned vector inside a valid run.
         unsafe { memory::store_vector(address, vector, active) }
+    }
+
+    #[inline(always)]
+    fn load_pair(&mut self, address: u64, active: bool) -> [u32; 2] {
+        // SAFETY: an active address is an aligned pair inside a valid run.
+        unsafe { memory::load_pair(address, active) }
+    }
+
+    #[inline(always)]
+    fn store_pair(&mut self, address: u64, pair: [u32; 2], active: bool) {
+        // SAFETY: an active address is an aligned pair inside a valid run.
+        unsafe { memory::store_pair(address, pair.map(f32::from_bits), active) }
     }
 
     #[inline(always)]

@@ -40,6 +40,8 @@ pub trait Lane {
     fn fence_buffer(&mut self);
     fn load_vector(&mut self, address: u64, active: bool) -> [u32; 4];
     fn store_vector(&mut self, address: u64, vector: [u32; 4], active: bool);
+    fn load_pair(&mut self, address: u64, active: bool) -> [u32; 2];
+    fn store_pair(&mut self, address: u64, pair: [u32; 2], active: bool);
     fn load<const BITS: u32>(&mut self, address: u64, active: bool) -> u32;
     fn store<const BITS: u32>(&mut self, address: u64, value: u32, active: bool);
 }

@@ -29,6 +29,16 @@ pub trait Tables {
     }
     /// Sets the u32 at `address` to `new` if it is `expected`, atomically, and returns what it was.
     fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32;
+    /// Whether it is `active`, and [`compare_and_swap`](Self::compare_and_swap) then swapped.
+    fn swap_if(&self, address: u64, expected: u32, new: u32, active: bool) -> bool {
+        active && self.compare_and_swap(address, expected, new) == expected
+    }
+    /// A u32 that other warps may be swapping, if `active`, and else 0.
+    fn read_shared(&self, address: u64, active: bool) -> u32 {
+        if active { self.compare_and_swap(address, 0, 0) } else { 0 }
+    }
+    /// Orders the warp's accesses around a swap, which on a CPU does that itself. The whole warp calls it.
+    fn fence(&self) {}
     /// Tells the host, if it gave the launch an address for that.
     fn report(&self, fault: Fault);
 }

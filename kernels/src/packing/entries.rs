@@ -1,11 +1,12 @@
 //! The entry points. Each has the contract of [`GpuTables::new`].
 
-use super::{INT4, INT8, LOSSLESS, Packing};
+use super::{EXACT, INT4, INT8, LOSSLESS, Packing};
+use crate::common::element::{BF16, E4M3, E5M2, F16};
 use crate::cuda::warp;
 use crate::movement::gpu::GpuTables;
 
-macro_rules! entries {
-    ($($name:ident = $body:expr;)*) => {$(
+macro_rules! entry {
+    ($name:ident = $body:expr) => {
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: Packing, own_tables: u64, fault: u64) {
             // SAFETY: the host passes a checked plan and the address of its tables.
@@ -16,18 +17,13 @@ macro_rules! entries {
             $body(&params, place, &mut tables.warp(), &tables);
             params.find_collisions(warp::index_in_grid(), &tables);
         }
-    )*};
+    };
 }
 
-entries! {
-    kvferry_pack_lossless = Packing::pack::<LOSSLESS, true>;
-    kvferry_unpack_lossless = Packing::unpack::<LOSSLESS, true>;
-    kvferry_pack_int8_f16 = Packing::pack::<INT8, false>;
-    kvferry_unpack_int8_f16 = Packing::unpack::<INT8, false>;
-    kvferry_pack_int8_bf16 = Packing::pack::<INT8, true>;
-    kvferry_unpack_int8_bf16 = Packing::unpack::<INT8, true>;
-    kvferry_pack_int4_f16 = Packing::pack::<INT4, false>;
-    kvferry_unpack_int4_f16 = Packing::unpack::<INT4, false>;
-    kvferry_pack_int4_bf16 = Packing::pack::<INT4, true>;
-    kvferry_unpack_int4_bf16 = Packing::unpack::<INT4, true>;
+macro_rules! entries {
+    ($($pack:ident, $unpack:ident: $codec:ident, $element:tt;)*) => {$(
+        entry!($pack = Packing::pack::<$codec, $element>);
+        entry!($unpack = Packing::unpack::<$codec, $element>);
+    )*};
 }
+super::each_kernel!(entries);

@@ -1,46 +1,52 @@
-//! The header before each layer of a packed block, and how a kernel says what is wrong with a block.
+//! The headers of a packed block and of its layers, and how a kernel says what is wrong with a block.
 
 use crate::common::fault::Fault;
 
-pub const HEADER_BYTES: u32 = 32;
+/// Of either kind of header.
+pub const HEADER_BYTES: u32 = 16;
 pub const MAGIC: u32 = u32::from_le_bytes(*b"KVFP");
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
-/// The eight u32s of a header, and then what can be wrong within a tile.
+/// The four u32s of a block's header and the four of a layer's, and then what can be wrong with a tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Field {
     Magic,
-    /// A byte each for the version, the codec and the element's type.
+    /// A byte each for the version and the codec.
     Encoding,
-    Length,
+    Layers,
+    Tiles,
+    /// The tokens in the low half, and the number of the joined pool in the high one.
     Tokens,
     /// The heads in the low half, and the dim in the high one.
     Keys,
     Values,
-    /// Its number in the low half, and how many there are in the high one.
-    Layer,
-    JoinedPool,
-    Window,
-    Escapes,
+    /// A byte each for the type and the coding of the keys, and then the same of the values.
+    Codings,
+    Checksum,
+    /// The spill area lacks a tile's overflow. What was found is the block's id.
+    Overflow,
+    /// There was no room for it there. What was found is the block's id.
+    Room,
 }
 
 impl Field {
-    const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Magic,
         Self::Encoding,
-        Self::Length,
+        Self::Layers,
+        Self::Tiles,
         Self::Tokens,
         Self::Keys,
         Self::Values,
-        Self::Layer,
-        Self::JoinedPool,
-        Self::Window,
-        Self::Escapes,
+        Self::Codings,
+        Self::Checksum,
+        Self::Overflow,
+        Self::Room,
     ];
 
     #[inline(always)]
-    pub(super) fn fault(field: u32, position: u32, found: u32, expected: u32) -> Fault {
+    pub(super) fn fault([field, found, expected]: [u32; 3], position: u32) -> Fault {
         let value = i64::from(expected) << 32 | i64::from(found);
         Fault { value, position, kind: Fault::FIRST_FIELD + field }
     }

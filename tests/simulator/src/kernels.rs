@@ -65,7 +65,11 @@ impl Launch {
 
     fn packing(&self, reader: Reader, packing: Packing) {
         assert_eq!(packing.entry(), self.function.entry);
+        assert!(self.shared_bytes >= packing::shared_bytes(self.threads));
         let mut warp = Warp::new(reader, false, Some(&packing.collisions));
+        if packing.spill.owners != 0 {
+            warp.allow_second_writes();
+        }
         for place in self.warps() {
             warp.run(place, |warp| packing.run_on_cpu(place, warp, &reader));
         }

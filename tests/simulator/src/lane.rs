@@ -138,6 +138,11 @@ impl<'a> Warp<'a> {
         }
     }
 
+    /// For a kernel whose warps hand memory on to each other.
+    pub fn allow_second_writes(&mut self) {
+        self.written = None;
+    }
+
     /// Runs `kernel` as the warp at `place` in the grid.
     pub fn run(&mut self, place: (u32, u32), kernel: impl FnOnce(&mut Self)) {
         (self.place, self.unfenced) = (place, 0);
@@ -255,6 +260,14 @@ impl Lane for Warp<'_> {
 
     fn store_vector(&mut self, address: u64, vector: [u32; 4], active: bool) {
         self.write(address, bytemuck::bytes_of(&vector), active);
+    }
+
+    fn load_pair(&mut self, address: u64, active: bool) -> [u32; 2] {
+        bytemuck::cast(self.read::<8>(address, 8, active))
+    }
+
+    fn store_pair(&mut self, address: u64, pair: [u32; 2], active: bool) {
+        self.write(address, bytemuck::bytes_of(&pair), active);
     }
 
     fn load<const BITS: u32>(&mut self, address: u64, active: bool) -> u32 {

@@ -6,21 +6,31 @@ use std::collections::HashSet;
 use fastrand::Rng;
 use half::{bf16, f16};
 use kvferry::{
-    Axis, Codec, Device, Element, Error, Graph, Ids, Layout, Memory, Options, Pool, Route, Shape,
-    Transfer, order, permute, transfer, transfer_tokens,
+    Axis, Codec, Device, Element, Error, Fp8, Graph, Ids, Layout, Memory, Options, PackedLayout,
+    Pool, Route, Shape, Transfer, order, permute, transfer, transfer_tokens,
 };
+use kvferry_kernels::elementwise::floats::to_fp8;
 
 use crate::support::{Arena, Place, assert_refused, seeds, upload, via};
 
 const BLOCKS: usize = 5;
 const SMALL: Shape =
     Shape { blocks: BLOCKS, layers: 2, kv: 2, tokens: 16, heads: 2, dim: 64, element_bytes: 2 };
-const PACKINGS: [(Codec, Element); 5] = [
+const E4M3: Element = Element::Fp8(Fp8::E4M3);
+const E5M2: Element = Element::Fp8(Fp8::E5M2);
+/// Their number is prime, so that seeds pair each with every place.
+const PACKINGS: [(Codec, Element); 11] = [
     (Codec::Lossless, Element::Bf16),
     (Codec::Int8, Element::Bf16),
     (Codec::Int8, Element::F16),
     (Codec::Int4, Element::Bf16),
     (Codec::Int4, Element::F16),
+    (Codec::Lossless, Element::F16),
+    (Codec::Lossless, E4M3),
+    (Codec::Lossless, E5M2),
+    (Codec::Int4, E4M3),
+    (Codec::Int4, E5M2),
+    (Codec::Lossless, Element::Bf16),
 ];
 const ORDERS: [&str; 8] = [
     order::OPERATIONAL,
@@ -54,22 +64,24 @@ impl Cache {
 
     /// Mostly like KV, but with stretches of zeros and of any bits.
     fn random(device: &Device, shape: Shape, element: Element, random: &mut Rng) -> Self {
-        let (cache, mut values) = (Self::on_host(device, shape), Vec::new());
-        while values.len() < cache.layout.part_bytes() / 2 {
-            let kind = random.u8(..12);
-            values.extend((0..random.usize(1..1500)).map(|_| {
-                let value = (random.f32() - random.f32()) * 4.0;
-                match (kind, element) {
-                    (0, _) => 0,
-                    (1, _) => random.u16(..),
-                    _ if random.u8(..100) == 0 => random.u16(..),
+        let (cache, mut bytes) = (Self::on_host(device, shape), Vec::new());
+        while bytes.len() < cache.layout.part_bytes() {
+            let (kind, scale) = (random.u8(..24), 2f32.powi(random.i32(-3..4)));
+            for _ in 0..shape.dim * random.usize(1..24) {
+                let value = (random.f32() - random.f32()) * scale;
+                let bits = match (kind, element) {
+                    (0 | 1, _) => 0,
+                    (2, _) => random.u16(..),
+                    (3..6, _) if random.u8(..100) == 0 => random.u16(..),
+                    _ if random.u16(..500) == 0 => 0,
                     (_, Element::F16) => f16::from_f32(value).to_bits(),
-                    _ => bf16::from_f32(value).to_bits(),
-                }
-            }));
+                    (_, Element::Bf16) => bf16::from_f32(value).to_bits(),
+                    _ => to_fp8(element == E5M2, value) as u16,
+                };
+                bytes.extend(&bits.to_le_bytes()[..element.bytes()]);
+            }
         }
-        values.truncate(cache.layout.part_bytes() / 2);
-        device.write(cache.arena.memory(), bytemuck::cast_slice(&values)).unwrap();
+        device.write(cache.arena.memory(), &bytes[..cache.layout.part_bytes()]).unwrap();
         cache
     }
 
@@ -128,15 +140,25 @@ fn run(transfer: Transfer) {
     transfer.plan(&Options::new()).unwrap().run().unwrap();
 }
 
-fn random_shape(random: &mut Rng) -> Shape {
+fn random_shape(random: &mut Rng, element: Element) -> Shape {
     Shape {
         layers: random.usize(1..4),
         kv: random.usize(1..3),
-        tokens: *random.choice(&[16, 16, 32, 1, 21]).unwrap(),
+        tokens: *random.choice(&[16, 16, 16, 32, 31, 1]).unwrap(),
         heads: random.usize(1..4),
-        dim: *random.choice(&[64, 128, 72, 13]).unwrap(),
+        dim: *random.choice(&[64, 64, 128, 120, 123, 13, 320]).unwrap(),
+        element_bytes: element.bytes(),
         ..SMALL
     }
+}
+
+/// Of a plain pool and a packed one.
+fn usual_places(device: &Device) -> [Place; 2] {
+    if device.info().is_some() { [Place::Device, Place::Pinned] } else { [Place::Pageable; 2] }
+}
+
+fn usual_routes(device: &Device) -> &'static [Route] {
+    if device.info().is_some() { &[Route::Kernel, Route::Staged] } else { &[Route::Cpu] }
 }
 
 pub fn every_route_gives_the_cpu_s_bytes(device: &Device) {
@@ -152,10 +174,10 @@ pub fn every_route_gives_the_cpu_s_bytes(device: &Device) {
         ],
     };
     let mut taken = HashSet::new();
-    for (seed, mut random) in seeds(60) {
+    for (seed, mut random) in seeds(66) {
         let packing @ (_, element) = PACKINGS[seed as usize % PACKINGS.len()];
         let [plain_place, packed_place] = places[seed as usize % places.len()];
-        let shape = random_shape(&mut random);
+        let shape = random_shape(&mut random, element);
         let other = Shape { layers: random.usize(1..4), heads: random.usize(1..4), ..shape };
         let shapes = [shape, if random.bool() { shape } else { other }];
         let [plain, stored] =
@@ -245,33 +267,31 @@ pub fn ids_on_the_device_in_a_graph(device: &Device) {
 }
 
 pub fn damage_is_named_and_stays_in_bounds(device: &Device) {
-    let places =
-        if device.info().is_some() { [Place::Device, Place::Pinned] } else { [Place::Pageable; 2] };
+    let (places, routes) = (usual_places(device), usual_routes(device));
     let ones = Cache::on_host(device, SMALL);
     device.write(ones.arena.memory(), &[0x80, 0x3f].repeat(ones.layout.part_bytes() / 2)).unwrap();
-    let routes: &[Route] =
-        if device.info().is_some() { &[Route::Kernel, Route::Staged] } else { &[Route::Cpu] };
     for (offset, byte, complaint) in [
         (
             0,
             b'X',
             "the signature in the packed block at position 1 is \"XVFP\", but must be \"KVFP\"",
         ),
-        (4, 2, "the version in the packed block at position 1 is 2, but must be 1"),
+        (4, 3, "the version in the packed block at position 1 is 3, but must be 2"),
         (5, 3, "is int4, but must be lossless"),
-        (6, 1, "is f16, but must be bf16"),
-        (11, 1, "the length in"),
-        (12, 32, "the number of tokens in the packed block at position 1 is 32, but must be 16"),
-        (22, 128, "the shape of the values in the packed block at position 1 is 2 heads of 128"),
-        (26, 3, "is number 0 of 3, but must be number 0 of 2"),
-        (32 + 1536, 250, "the first exponent of a tile in the packed block at position 1 is 250"),
-        (32 + 1537, 200, "the count of escapes in a tile in the packed block at position 1 is 200"),
+        (8, 3, "the number of layers in the packed block at position 1 is 3, but must be 2"),
+        (12, 9, "is 9, but must be 8, so the block has another shape"),
+        (16, 2, "the checksum of a tile in the packed block at position 1 is"),
+        (60, 1, "is 0x00000001, but must be 0x00000000, so the block is damaged"),
+        (64, 32, "the number of tokens in the packed block at position 1 is 32, but must be 16"),
+        (74, 128, "the shape of the values in the packed block at position 1 is 2 heads of 128"),
+        (76, 1, "is f16 coded losslessly, but must be bf16 coded losslessly"),
+        (96 + 1200, 7, "so the block is damaged or was cut short"),
     ] {
         let packed = ones.packed(places[1], PACKINGS[0]);
         device
             .write(packed.arena.at(3 * packed.pool().block_bytes() + offset, 1), &[byte])
             .unwrap();
-        assert_eq!(packed.pool().used_bytes(3).is_err(), offset < 32);
+        assert_eq!(packed.pool().used_bytes(3).is_err(), matches!(offset, 0..16 | 64..96));
         for &route in routes {
             let dst = Cache::plain(device, places[0], SMALL, order::OPERATIONAL);
             let (before, plan) = (
@@ -280,8 +300,10 @@ pub fn damage_is_named_and_stays_in_bounds(device: &Device) {
             );
             assert_refused(plan.unwrap().run(), complaint);
             let after = dst.blocks();
+            // The padding belongs to the last tile, and all the rest to the first.
+            let at = if offset == 60 { after[1].len() - 128 } else { 0 };
             assert!(
-                after[0] == ones.blocks()[0] && after[1][..128] == before[1][..128],
+                after[0] == ones.blocks()[0] && after[1][at..][..128] == before[1][at..][..128],
                 "{complaint}"
             );
         }
@@ -289,27 +311,154 @@ pub fn damage_is_named_and_stays_in_bounds(device: &Device) {
 
     // The last block ends where its memory does.
     for (seed, mut random) in seeds(30) {
-        let packed = ones.packed(places[1], PACKINGS[seed as usize % PACKINGS.len()]);
+        let packing @ (_, element) = PACKINGS[seed as usize % PACKINGS.len()];
+        let shape = Shape { element_bytes: element.bytes(), ..SMALL };
+        let packed = Cache::random(device, shape, element, &mut random).packed(places[1], packing);
         let mut bytes = device.read(packed.arena.memory()).unwrap();
-        let layer_bytes =
-            u32::from_le_bytes(bytes[8..12].try_into().unwrap()) as usize / SMALL.layers;
-        for (at, byte) in bytes
-            .chunks_mut(packed.pool().block_bytes())
-            .flat_map(|block| block.iter_mut().enumerate())
-        {
-            if at % layer_bytes >= 32 && random.u64(..30) <= seed {
+        for byte in &mut bytes {
+            if random.u64(..30) <= seed {
                 *byte = *random.clone().choice(&[0, 0xff, random.u8(..)]).unwrap();
             }
         }
         device.write(packed.arena.memory(), &bytes).unwrap();
-        let dst = Cache::plain(device, places[0], SMALL, order::OPERATIONAL);
+        let dst = Cache::plain(device, places[0], shape, order::OPERATIONAL);
         let result = permute(&packed.pool(), &dst.pool())
             .plan(&via(routes[seed as usize % routes.len()]))
             .unwrap()
             .run();
-        assert!(matches!(result, Ok(_) | Err(Error::BadBlock { .. })), "{seed}: {result:?}");
+        assert!(matches!(result, Err(Error::BadBlock { .. })), "{seed}: {result:?}");
         let end = dst.layout.part_bytes();
         assert_eq!(device.read(dst.arena.at(end, 16)).unwrap(), dst.arena.initial[end..], "{seed}");
+    }
+}
+
+/// Each type has kernels of its own.
+pub fn layers_of_several_types(device: &Device) {
+    let ([plain_place, packed_place], mut random) = (usual_places(device), Rng::with_seed(0));
+    let elements = [Element::Bf16, E4M3, Element::Integer(2), Element::F16];
+    let mut draw = |element: Element| {
+        let shape = Shape { element_bytes: element.bytes(), ..SMALL };
+        Cache::random(device, shape, element, &mut random)
+    };
+    let (sent, before) = (elements.map(&mut draw), elements.map(&mut draw));
+    let round_trip = |codec, [place, packed_place]: [Place; 2], route, by_layer| {
+        let caches = [&sent, &before]
+            .map(|all| all.each_ref().map(|own| own.copied(place, order::VLLM_LBNHC)));
+        let [src, dst] = caches.each_ref().map(|all| {
+            let typed = all
+                .iter()
+                .zip(elements)
+                .map(|(own, element)| own.pool().with_element(element).unwrap());
+            Pool::concat(Axis::Layer, &Vec::from_iter(typed)).unwrap()
+        });
+        let layout = PackedLayout::with_exact_layers(&src, codec, &[1]).unwrap();
+        let memory = Arena::new(device, packed_place, BLOCKS * layout.block_bytes());
+        let packed = layout.pool(BLOCKS, memory.memory()).unwrap();
+        for moved in [permute(&src, &packed), permute(&packed, &dst)] {
+            if by_layer { moved.by_layer() } else { moved }
+                .plan(&via(route))
+                .unwrap()
+                .run()
+                .unwrap();
+        }
+        caches[1].each_ref().map(Cache::blocks)
+    };
+    for codec in [Codec::Lossless, Codec::Int8, Codec::Int4] {
+        let expected = round_trip(codec, [Place::Pageable; 2], Route::Cpu, false);
+        assert!(
+            expected[2] == sent[2].blocks()
+                && (expected[1] == sent[1].blocks()) == (codec != Codec::Int4)
+        );
+        for (&route, by_layer) in
+            usual_routes(device).iter().flat_map(|route| [(route, false), (route, true)])
+        {
+            assert!(
+                round_trip(codec, [plain_place, packed_place], route, by_layer) == expected,
+                "{codec} by {route}"
+            );
+        }
+    }
+}
+
+/// Blocks that overflow and blocks that shrink take each other's places, many times over.
+pub fn a_spill_area_is_shared_and_taken_back(device: &Device) {
+    let ([plain_place, packed_place], routes) = (usual_places(device), usual_routes(device));
+    let mut random = Rng::with_seed(0);
+    for (element, place) in [(Element::Bf16, packed_place), (E4M3, plain_place)] {
+        let shape = Shape { element_bytes: element.bytes(), ..SMALL };
+        let noise = Cache::plain(device, plain_place, shape, order::OPERATIONAL);
+        let ones = Cache::plain(device, plain_place, shape, order::OPERATIONAL);
+        device
+            .write(
+                noise.arena.memory(),
+                &Vec::from_iter((0..noise.layout.part_bytes()).map(|_| random.u8(..))),
+            )
+            .unwrap();
+        device.write(ones.arena.memory(), &vec![0x3f; ones.layout.part_bytes()]).unwrap();
+        let [noisy, calm] =
+            [&noise, &ones].map(|cache| cache.pool().with_element(element).unwrap());
+        let memory = Arena::new(device, place, 300 * calm.block_bytes());
+        let packed =
+            PackedLayout::new(&calm, Codec::Lossless).unwrap().fill(memory.memory()).unwrap();
+        let (blocks, dst) =
+            (packed.shape().blocks, Cache::plain(device, plain_place, shape, order::VLLM_LBNHC));
+        let routes = if place == Place::Device { &routes[..1] } else { routes };
+        run(transfer(&calm, &packed, vec![0; blocks], 0..blocks));
+
+        let mut ids = Vec::from_iter(0..blocks);
+        for round in 0..8 {
+            let options = via(routes[round % routes.len()]);
+            let go = |moved: Transfer| {
+                if round >= 4 { moved.by_layer() } else { moved }.plan(&options)?.run()
+            };
+            let used = |blocks| {
+                assert_eq!(
+                    packed.spill_bytes().unwrap().used,
+                    blocks * 8 * [112, 624][element.bytes() - 1]
+                )
+            };
+            random.shuffle(&mut ids);
+            for _ in 0..2 {
+                go(transfer(&noisy, &packed, 0..BLOCKS, &ids[..BLOCKS])).unwrap();
+                used(BLOCKS);
+            }
+            go(transfer(&packed, &dst.pool(), &ids[..BLOCKS], 0..BLOCKS)).unwrap();
+            assert!(dst.blocks() == noise.blocks(), "{element} in round {round}");
+
+            let Err(Error::DoesNotFit { block, .. }) =
+                go(transfer(&noisy, &packed, vec![1; 100], &ids[..100]))
+            else {
+                panic!("a third of the pool cannot overflow");
+            };
+            assert_refused(
+                go(transfer(&packed, &dst.pool(), [block], [0])),
+                &format!("block {block} did not fit"),
+            );
+            go(transfer(&calm, &packed, vec![1; 100], &ids[..100])).unwrap();
+            used(0);
+        }
+    }
+}
+
+pub fn files_go_between_any_pools(device: &Device) {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, [place, _]) = (folder.path().join("kv"), usual_places(device));
+    for (seed, mut random) in seeds(12) {
+        let (codec, element) = PACKINGS[seed as usize % PACKINGS.len()];
+        let shape = Shape { element_bytes: element.bytes(), ..SMALL };
+        let (values, tokens) =
+            (Cache::random(device, shape, element, &mut random), random.usize(1..=64));
+        let page = *random.choice(&[16, 16, 13]).unwrap();
+        let before = Cache::random(device, Shape { tokens: page, ..shape }, element, &mut random);
+        let loaded = [place, Place::Pageable].map(|place| {
+            let [src, dst] = [&values, &before].map(|cache| cache.copied(place, order::VLLM_LBNHC));
+            let typed = src.pool().with_element(element).unwrap();
+            kvferry::save(&path, &typed, &[4, 0, 2, 1], tokens, (seed != 11).then_some(codec))
+                .unwrap();
+            assert_eq!(kvferry::load(&path, &dst.pool(), &[1, 3, 0, 2, 4]), Ok(tokens));
+            dst.blocks()
+        });
+        assert!(loaded[0] == loaded[1] && loaded[0] != before.blocks(), "{seed}");
     }
 }
 
@@ -338,7 +487,14 @@ pub fn what_a_packed_pool_cannot_do(device: &Device) {
     assert_refused(permute(&plain, &packed).plan(&via(Route::CopyEngine)), "cannot pack");
     assert_refused(Pool::join(&[plain.clone(), packed.clone()]), "pool 1 is packed as int8");
     assert_refused(Pool::like(&packed, 1, cache.arena.memory()), "is packed as int8");
-    assert_refused(plain.packed_block_bytes(Codec::Int8, Element::F32), "must be f16 or bf16");
+    assert_refused(
+        plain.packed_block_bytes(Codec::Int8, Element::F32),
+        "to pack as f32 is 2, but must be 4",
+    );
+    assert_refused(
+        PackedLayout::new(&plain, Codec::Int4),
+        "holds 16-bit integers, but must hold bf16, f16 or FP8",
+    );
     let inside = Pool::packed(&plain, Codec::Int8, Element::Bf16, 1, cache.arena.memory()).unwrap();
     assert_refused(transfer(&plain, &inside, [4], [0]).plan(&Options::new()), "overlaps");
     assert!(first.blocks() == before);

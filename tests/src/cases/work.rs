@@ -116,7 +116,7 @@ pub fn used_bytes_follows_the_writers_of_its_block(device: &Device) {
         }
         let short = packed.used_bytes(0).unwrap();
         submit(&plan([1], to), &stream);
-        assert_eq!(packed.used_bytes(0), Ok(short + 512));
+        assert_eq!(packed.used_bytes(0), Ok(short + 624));
     }
     let stall = Stall::new(&stream);
     submit(&plan([1], [0].into()), &stream);

@@ -196,7 +196,7 @@ pub fn packing(library: &Library, device: &Device) {
         };
         assert_eq!(src.send("kvferry_transfer", &packed, [&[3], &[0]], null()) | unpack(), 0);
         to.assert_received(&from, &[Piece { src: 96, dst: 32, bytes: 32 }], "unpacked");
-        assert_eq!((used(packed.1, 0, &mut bytes), bytes), (0, 32 + 2 * 1568));
+        assert_eq!((used(packed.1, 0, &mut bytes), bytes), (0, 64 + 32));
 
         device.write(stored.at(4, 1), &[9]).unwrap();
         assert_ne!(unpack(), 0);

@@ -12,7 +12,7 @@ import sys as _sys
 
 from . import _native, order
 from ._compute import attention, conv2d, write
-from ._errors import RangeError
+from ._errors import DoesNotFit, RangeError
 from ._native import (
     BLOCK_FORMAT,
     Buffer,
@@ -20,12 +20,14 @@ from ._native import (
     Pool,
     Work,
     copy_raw,
+    load,
     load_kernels,
     plan,
     plan_tokens,
     release_scratch,
     reserve_staging,
     reshard_heads,
+    save,
     set_staging_bytes,
     transfer,
     transfer_tokens,
@@ -35,6 +37,7 @@ __version__ = _native.VERSION
 __all__ = [
     "BLOCK_FORMAT",
     "Buffer",
+    "DoesNotFit",
     "Plan",
     "Pool",
     "RangeError",
@@ -42,6 +45,7 @@ __all__ = [
     "attention",
     "conv2d",
     "copy_raw",
+    "load",
     "load_kernels",
     "order",
     "plan",
@@ -49,6 +53,7 @@ __all__ = [
     "release_scratch",
     "reserve_staging",
     "reshard_heads",
+    "save",
     "set_staging_bytes",
     "transfer",
     "transfer_tokens",

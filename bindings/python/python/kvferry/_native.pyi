@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, TypedDict, final
 
 from typing_extensions import Unpack
@@ -41,9 +42,16 @@ class Pool:
     def join(pools: Sequence[Pool]) -> Pool: ...
     @staticmethod
     def like(
-        pool: Pool, blocks: int | None = None, codec: str | None = None, buffer: object = None
+        pool: Pool,
+        blocks: int | None = None,
+        codec: str | None = None,
+        buffer: object = None,
+        *,
+        nbytes: int | None = None,
+        exact_layers: Ids | None = None,
     ) -> Pool: ...
-    def block_bytes(self, codec: str | None = None) -> int: ...
+    def block_bytes(self, codec: str | None = None, *, exact_layers: Ids | None = None) -> int: ...
+    def spill_bytes(self) -> tuple[int, int]: ...
     def used_bytes(self, block: int) -> int: ...
     @property
     def codec(self) -> str | None: ...
@@ -118,6 +126,16 @@ def copy_raw(
     route: str = "auto",
     timed: bool = False,
 ) -> Work: ...
+def save(
+    path: str | PathLike[str],
+    pool: Pool,
+    blocks: Ids,
+    tokens: int,
+    codec: str | None = None,
+    *,
+    exact_layers: Ids | None = None,
+) -> None: ...
+def load(path: str | PathLike[str], pool: Pool, blocks: Ids) -> int: ...
 def reshard_heads(
     kv_heads: int, src_ranks: int, dst_ranks: int
 ) -> list[tuple[int, int, range, range]]: ...

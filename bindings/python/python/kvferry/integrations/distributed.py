@@ -14,7 +14,7 @@ import kvferry
 
 __all__ = ["PeerLost", "receive", "send"]
 
-_PROTOCOL, _GREETING_BYTES = 1, 256
+_PROTOCOL, _GREETING_BYTES = 2, 256
 # Whatever the ranks' own blocks are, those on the wire have the tokens of one tile.
 _WIRE_TOKENS = 16
 _CHUNK_BYTES = 32 << 20
@@ -128,8 +128,8 @@ def send(
     for number, (gather, (slots, ids)) in enumerate(zip(gathers, request.chunks(), strict=True)):
         wire = request.wires[number % 2]
         if len(slots) % _WIRE_TOKENS:
-            # Neither takes any part in its codec's scales.
-            request.rows[ids[-1]].fill_(float("nan") if codec == "int4" else 0)
+            # Else the last chunk's tokens would go along in the empty slots.
+            request.rows[ids[-1]].view(torch.uint8).zero_()
         gather.run()
         kvferry.transfer(request.plain, wire, ids, ids).wait()
         width = max(map(wire.used_bytes, ids if codec == "lossless" else ids[:1]))

@@ -1,11 +1,12 @@
 //! The CPU route of a packed pool: threads run the packing kernels' own code.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use kvferry_kernels::common::fault::Fault;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::movement::Tables;
-use kvferry_kernels::packing::{Global, Packing};
+use kvferry_kernels::packing::{Global, MAX_TILE_BYTES, Packing};
 use parking_lot::Mutex;
 
 use crate::exec::cpu::{Claim, on_threads, threads_for};
@@ -22,7 +23,8 @@ pub unsafe fn run(
     let _claim = Claim::wait_for_spans(spans);
     let tables = HostTables { tables, fault: Mutex::default() };
     for kernel in kernels {
-        let threads = threads_for(u64::from(kernel.tiles) * 2048);
+        let threads = threads_for(u64::from(kernel.tiles) * u64::from(MAX_TILE_BYTES));
+        let kernel = Packing { tiles_per_warp: kernel.tiles.div_ceil(threads as u32), ..kernel };
         on_threads(threads, |thread| {
             kernel.run_on_cpu((thread as u32, threads as u32), &mut HostMemory, &tables)
         });
@@ -56,8 +58,13 @@ impl Tables for HostTables<'_> {
         self.entry(table, index)
     }
 
-    fn compare_and_swap(&self, _: u64, _: u32, _: u32) -> u32 {
-        unreachable!("the planner has checked ids on the host for collisions")
+    fn compare_and_swap(&self, address: u64, expected: u32, new: u32) -> u32 {
+        // SAFETY: ids on the host need no search, so this is an owner in a spill area. It is valid by the
+        // contract of `run` and aligned, and the threads touch it in no other way.
+        let owner = unsafe { AtomicU32::from_ptr(address as _) };
+        let (Ok(found) | Err(found)) =
+            owner.compare_exchange(expected, new, Ordering::AcqRel, Ordering::Acquire);
+        found
     }
 
     fn report(&self, fault: Fault) {
@@ -88,6 +95,16 @@ impl Global for HostMemory {
 
     fn write_vector(&mut self, address: u64, vector: [u32; 4], active: bool) {
         Self::copy((&raw const vector).cast(), address as _, 16, active);
+    }
+
+    fn read_pair(&mut self, address: u64, active: bool) -> [u32; 2] {
+        let mut pair = [0; 2];
+        Self::copy(address as _, (&raw mut pair).cast(), 8, active);
+        pair
+    }
+
+    fn write_pair(&mut self, address: u64, pair: [u32; 2], active: bool) {
+        Self::copy((&raw const pair).cast(), address as _, 8, active);
     }
 
     fn read<const BITS: u32>(&mut self, address: u64, active: bool) -> u32 {

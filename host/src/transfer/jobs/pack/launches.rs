@@ -7,10 +7,10 @@ use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
 use kvferry_kernels::movement::Collisions;
-use kvferry_kernels::packing::{MAX_THREADS, Packing, Section};
+use kvferry_kernels::packing::{MAX_THREADS, Packing, Section, Spill, shared_bytes};
 
 use super::Pack;
-use super::sections::{self, Group, Kind};
+use super::sections::{self, BLOCK_FIELDS, Group, Kind};
 use crate::exec::program::Program;
 use crate::transfer::collisions::Search;
 use crate::transfer::ids::IdTable;
@@ -19,8 +19,8 @@ use crate::types::memory::Base;
 
 /// Small blocks let an SM take as many warps as its registers allow.
 const UNCAPPED_THREADS: u32 = 128;
-/// Beside a model, blocks that each take many tiles cost it less than a block for every few tiles.
-const STAGED_BLOCKS_PER_SM: u32 = 8;
+/// A warp that takes many tiles in a row reads each section's tables once.
+const BLOCKS_PER_SM: u32 = 8;
 /// Up to this many tiles, reading the tables across the link is quicker than uploading them.
 const MAX_TILES_WITHOUT_UPLOAD: u64 = 1024;
 
@@ -48,18 +48,10 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn for_kernel_route(max_sms: Option<u32>) -> Self {
-        Self::within(max_sms, u32::MAX)
-    }
-
-    pub fn for_staged_route(max_sms: Option<u32>, hardware: Hardware) -> Self {
-        Self::within(max_sms, STAGED_BLOCKS_PER_SM * hardware.sms)
-    }
-
-    fn within(max_sms: Option<u32>, most_small_blocks: u32) -> Self {
+    pub fn new(max_sms: Option<u32>, hardware: Hardware) -> Self {
         match max_sms {
             Some(most) => Self { threads: MAX_THREADS, most },
-            None => Self { threads: UNCAPPED_THREADS, most: most_small_blocks },
+            None => Self { threads: UNCAPPED_THREADS, most: BLOCKS_PER_SM * hardware.sms },
         }
     }
 }
@@ -81,14 +73,12 @@ impl Stage {
     /// For these positions in the lists of ids, which are staged at `buffer` if they are at all.
     pub fn kernels(&self, pairs: Range<usize>, buffer: u64) -> impl Iterator<Item = Packing> {
         self.kernels.iter().map(move |kernel| {
-            let start = |at: usize| match kernel.position_strides[at] {
-                0 => kernel.starts[at],
-                stride => buffer.wrapping_sub(pairs.start as u64 * stride + self.ranges[0].start),
-            };
+            let skipped = pairs.start as u64 * kernel.buffer[1]
+                + self.ranges.first().map_or(0, |first| first.start);
             let entries = if pairs.start == 0 { kernel.collisions.entries } else { 0 };
             Packing {
                 collisions: Collisions { entries, ..kernel.collisions },
-                starts: [start(0), start(1)],
+                buffer: [buffer.wrapping_sub(skipped), kernel.buffer[1]],
                 first_position: pairs.start as u32,
                 tiles: kernel.tiles * pairs.len() as u32,
                 ..*kernel
@@ -103,8 +93,15 @@ impl Stage {
         Blocks { threads, most }: Blocks,
     ) -> impl Iterator<Item = Launch> {
         self.kernels(pairs, buffer).map(move |kernel| {
-            let blocks = kernel.tiles.div_ceil(threads / WARP_LANES).min(most);
-            Launch::new(kernel.entry(), &kernel, Grid { blocks, threads, shared_bytes: 0 })
+            let warps = threads / WARP_LANES;
+            let tiles_per_warp = kernel.tiles.div_ceil(warps).div_ceil(most);
+            let blocks = kernel.tiles.div_ceil(warps * tiles_per_warp);
+            let kernel = Packing { tiles_per_warp, ..kernel };
+            Launch::new(
+                kernel.entry(),
+                &kernel,
+                Grid { blocks, threads, shared_bytes: shared_bytes(threads) },
+            )
         })
     }
 }
@@ -119,9 +116,18 @@ impl Pack {
     ) -> (Program, Vec<Stage>) {
         let reads_tables_once = self.total().1 <= MAX_TILES_WITHOUT_UPLOAD;
         let mut program = Program { max_sms, reads_tables_once, ..Program::default() };
+        let start = target.address(&self.start);
+        let spill = self.spill.map(|own| Spill {
+            owners: start + own.owners,
+            entries: start + own.entries,
+            ..own
+        });
         let mut shared = Packing {
-            starts: [target.address(&self.start); 2],
-            id_strides: [self.block_bytes; 2],
+            pool: [start, self.stride],
+            spill: spill.unwrap_or(Spill::zeroed()),
+            header: self.header,
+            // On the CPU, to read what another thread is writing would be undefined.
+            checksums_per_read: if target == Target::Cpu { 1 } else { WARP_LANES },
             limits: self.limits,
             packed_side: self.packed_side as u32,
             // The host has put -1 in place of the padding in its own list.
@@ -144,14 +150,13 @@ impl Pack {
         let stage = |groups: &Vec<Group>| {
             let mut stage = Stage { kernels: Vec::new(), ranges: Vec::new() };
             if target == Target::Staged {
-                stage.ranges = sections::ranges(groups, self.stages_overflows());
-                for at in 0..1 + usize::from(self.stages_overflows()) {
-                    (shared.id_strides[at], shared.position_strides[at]) = (0, stage.slot_bytes());
-                }
+                let staged = self.staged(groups);
+                stage.ranges = sections::ranges(groups, staged);
+                (shared.staged, shared.buffer[1]) = (staged as u32, stage.slot_bytes());
             }
-            stage
-                .kernels
-                .extend(groups.iter().map(|group| kernel(group, shared, target, &mut program)));
+            for (index, group) in groups.iter().enumerate() {
+                stage.kernels.push(kernel(group, index == 0, shared, target, &mut program));
+            }
             stage
         };
         let mut stages = Vec::from_iter(stages.iter().map(stage));
@@ -162,9 +167,17 @@ impl Pack {
     }
 }
 
-fn kernel(group: &Group, shared: Packing, target: Target, program: &mut Program) -> Packing {
+/// A stage's first section answers for the block's header.
+fn kernel(
+    group: &Group,
+    is_first: bool,
+    shared: Packing,
+    target: Target,
+    program: &mut Program,
+) -> Packing {
     let address = |base: &Base| target.address(base);
-    let Kind { strides, dim, header, listed_blocks, .. } = group.kind;
+    let Kind { codec, element, element_bytes, strides, tokens, dim, listed_blocks, .. } =
+        group.kind;
     let listed =
         group.bases.as_ref().and_then(|bases| bases.on_host.as_deref()).unwrap_or_default();
     let bases = match group.bases.as_ref().map(|bases| bases.on_device) {
@@ -180,24 +193,34 @@ fn kernel(group: &Group, shared: Packing, target: Target, program: &mut Program)
     program.tables.resize(program.tables.len().next_multiple_of(2), 0);
     let sections = Table::own(program.tables.len());
     program.tables.reserve(6 * group.places.len());
-    for place in &group.places {
-        let section = Section { plain: address(&place.plain), ..place.section };
+    for (index, place) in group.places.iter().enumerate() {
+        let own_fields =
+            place.section.own_fields | if is_first && index == 0 { BLOCK_FIELDS } else { 0 };
+        let section = Section { plain: address(&place.plain), own_fields, ..place.section };
         program.tables.extend(bytemuck::cast::<_, [u64; 6]>(section));
     }
     let starts = group.places.iter().map(|place| &place.plain).chain(listed).map(address);
     let bits = starts
         .chain(strides[..3].iter().map(|&stride| stride as u64))
-        .fold(2 * dim as u64, |a, b| a | b);
+        .fold((element_bytes * dim) as u64, |a, b| a | b);
+    let [columns, rows, heads, count] = group.extents();
     Packing {
         sections,
         bases,
         plain_strides: strides.map(|stride| stride as u64),
-        header,
-        extents: group.extents().map(|extent| Divisor::new(extent as u32)),
+        codec,
+        element,
+        row_bytes: Divisor::new((element_bytes * dim) as u32),
+        element_bytes: Divisor::new(element_bytes as u32),
+        tokens: tokens as u32,
+        extents: [columns, rows, count].map(|extent| Divisor::new(extent as u32)),
+        section_tiles: Divisor::new((columns * rows * heads) as u32),
         tiles: group.tiles() as u32,
         dim: dim as u32,
         block_base_stride: listed_blocks.map_or(0, |(_, step)| step),
-        has_vectors: (bits.is_multiple_of(16) && strides[3] == 2).into(),
+        has_vectors: (bits.is_multiple_of(group.kind.vector_bytes())
+            && strides[3] == element_bytes as i64)
+            .into(),
         ..shared
     }
 }

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use kvferry_kernels::common::fault::Fault;
+use kvferry_kernels::packing::{Spill, Staged};
 
 use self::launches::{Blocks, Stage, Target};
 use self::sections::Group;
@@ -29,7 +30,6 @@ use crate::types::ids::Unit;
 use crate::types::launch::Hardware;
 use crate::types::memory::Base;
 use crate::types::memory_kind::{Link, MemoryKinds};
-use crate::types::packed_format::check_header;
 use crate::{Codec, Error, Result, Side};
 
 /// A warp has one tile in flight, so it takes this many SMs to fill the link.
@@ -45,9 +45,14 @@ pub struct Pack {
     kinds: [MemoryKinds; 2],
     /// The addresses that each pool covers.
     spans: [Range<u64>; 2],
-    /// Where the packed pool starts, and the size of its blocks.
+    /// Where the packed pool starts, and the distance between its blocks.
     start: Base,
-    block_bytes: u64,
+    stride: u64,
+    /// Its addresses count from `start`.
+    spill: Option<Spill>,
+    /// That of every block, and their number of tiles.
+    header: [u32; 4],
+    block_tiles: usize,
     /// The groups of each layer if the work goes layer by layer, and else one list of all.
     layers: Vec<Vec<Group>>,
     listed: HostIds,
@@ -73,14 +78,15 @@ fn check_request(request: &Request) -> Result<()> {
 /// Between two packed pools, whole blocks move as bytes.
 pub fn check_as_they_are([src, dst]: [&Packed; 2], request: &Request) -> Result<()> {
     check_request(request)?;
-    for (from, to) in src.format.layers().zip(dst.format.layers()) {
-        check_header("the destination pool", to.header, from.header)?;
+    dst.format.check_is("the destination pool", &src.format)?;
+    if let Some(side) = Side::BOTH.into_iter().find(|&side| [src, dst][side].spill.is_some()) {
+        let what = format!("the {side} of a transfer between two packed pools");
+        return Err(Error::invalid(
+            &what,
+            "a pool with a spill area",
+            "one made for a number of blocks",
+        ));
     }
-    check_equal(
-        "the destination's bytes in a block",
-        dst.format.block_bytes,
-        src.format.block_bytes,
-    )?;
     if request.by_layer || request.layers.iter().chain(&request.heads).any(Option::is_some) {
         let what = "a transfer between two packed pools";
         return Err(Error::invalid(
@@ -159,7 +165,10 @@ impl Pack {
             kinds: sides.map(|side| side.location.kinds),
             spans: sides.map(|side| side.views.span.clone()),
             start: bases.first().copied().unwrap_or_default(),
-            block_bytes: packed.format.block_bytes as u64,
+            stride: packed.stride as u64,
+            spill: packed.spill.as_ref().map(|area| area.for_kernels()),
+            header: packed.format.header,
+            block_tiles: packed.format.tiles,
             layers,
             listed,
             pairs,
@@ -191,22 +200,36 @@ impl Pack {
         self.layers[stages.first_layer..].chunks(stages.layers_each).map(sections::merged).collect()
     }
 
-    /// Overflows are seldom needed, so they stay in the packed pool if a kernel can reach it.
-    fn stages_overflows(&self) -> bool {
-        self.kinds[self.packed_side].has(MemoryKinds::PAGEABLE)
+    /// What a kernel can reach stays in the packed pool, if it is seldom needed or would take DMAs of its own.
+    fn staged(&self, groups: &[Group]) -> Staged {
+        if self.kinds[self.packed_side].has(MemoryKinds::PAGEABLE) {
+            Staged::Overflows
+        } else if groups.iter().map(Group::tiles).sum::<usize>() == self.block_tiles {
+            Staged::Headers
+        } else {
+            Staged::Tiles
+        }
+    }
+
+    fn kernel_obstacle(&self) -> Option<&'static str> {
+        if !(self.start.address | self.stride).is_multiple_of(16) {
+            Some("the packed pool's blocks do not start on multiples of 16 bytes")
+        } else if self.spill.is_some() && self.kinds[self.packed_side].has(MemoryKinds::PAGEABLE) {
+            Some("a pool with a spill area must be pinned or registered")
+        } else {
+            None
+        }
     }
 }
 
 impl Job for Pack {
     fn traffic(&self) -> Traffic {
         let (bytes, runs) = self.total();
-        let is_misaligned = !self.start.address.is_multiple_of(16);
         Traffic {
             layers: self.request.by_layer.then_some(self.layers.len()),
             has_device_tables: self.listed.iter().any(Option::is_none),
             codec: Some((self.codec, self.packed_side)),
-            kernel_obstacle: is_misaligned
-                .then_some("the packed pool's memory does not start on a multiple of 16 bytes"),
+            kernel_obstacle: self.kernel_obstacle(),
             staged: Err(ONLY_FROM_HOST),
             ..Traffic::new(self.kinds, DmaCost { bytes, runs, ..DmaCost::default() })
         }
@@ -222,7 +245,7 @@ impl Job for Pack {
         }
         let (mut cost, pairs) = (DmaCost::default(), self.pairs as u64);
         for groups in self.stages(staging.stages).iter() {
-            let ranges = sections::ranges(groups, self.stages_overflows());
+            let ranges = sections::ranges(groups, self.staged(groups));
             cost.step_bytes = cost.step_bytes.max(sections::span(&ranges));
             cost.bytes += pairs * ranges.iter().map(|range| range.end - range.start).sum::<u64>();
             cost.runs += pairs * ranges.len() as u64;
@@ -238,7 +261,9 @@ impl Job for Pack {
     }
 
     fn report(&self) -> Option<Report> {
-        let may_fail = self.packed_side == Side::Source || self.listed.iter().any(Option::is_none);
+        let may_fail = self.packed_side == Side::Source
+            || self.spill.is_some()
+            || self.listed.iter().any(Option::is_none);
         may_fail.then_some(Report { unit: Unit::Block, limits: self.limits })
     }
 
@@ -256,7 +281,7 @@ impl Job for Pack {
             program.launches.extend(stage.launches(
                 0..self.pairs,
                 0,
-                Blocks::for_kernel_route(max_sms),
+                Blocks::new(max_sms, hardware),
             ));
             program.layer_ends.extend(self.request.by_layer.then_some(program.launches.len()));
         }
@@ -271,16 +296,18 @@ impl Job for Pack {
     ) -> Result<(Box<dyn Chunks>, Program)> {
         let (mut program, stages) =
             self.program(&self.stages(staging.stages), Target::Staged, max_sms);
-        let blocks = Blocks::for_staged_route(max_sms, hardware);
-        program
-            .launches
-            .extend(stages.iter().flat_map(|stage| stage.launches(0..1, 0, blocks)).next());
+        let blocks = Blocks::new(max_sms, hardware);
+        for launch in stages.iter().flat_map(|stage| stage.launches(0..1, 0, blocks)) {
+            if program.launches.iter().all(|other| other.entry != launch.entry) {
+                program.launches.push(launch);
+            }
+        }
         let chunks = PackedChunks {
             stages,
             blocks,
             packed_side: self.packed_side,
             start: self.start.address,
-            block_bytes: self.block_bytes,
+            stride: self.stride,
             ids: self.listed[self.packed_side].clone().expect("it has a staged cost"),
         };
         Ok((Box::new(chunks), program))

@@ -4,39 +4,76 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use kvferry_kernels::packing::{Field, HEADER_BYTES, Section, TILE_CHANNELS, TILE_TOKENS};
+use kvferry_kernels::packing::{
+    EXACT, MAX_TILE_BYTES, Section, Staged, TILE_CHANNELS, TILE_TOKENS,
+};
 
+use crate::pool::shapes;
 use crate::pool::views::{View, Views};
 use crate::transfer::request::Request;
 use crate::types::memory::{Base, Bases};
-use crate::types::packed_format::{Format, Half, Layer};
+use crate::types::packed::coding::Coding;
+use crate::types::packed::{Format, HEADER, Layer, Part};
 use crate::types::ranges::join_sorted;
-use crate::{Axis, Codec, Error, Result, Shape, Side};
+use crate::{Axis, Error, Result, Shape, Side};
+
+/// The bits of `Section::own_fields` for a block's header, and for a layer's.
+pub const BLOCK_FIELDS: u16 = 0x0f;
+const LAYER_FIELDS: u16 = 0xf0;
 
 /// What the sections of one launch share.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Kind {
+    /// The kernel's codec and type.
+    pub codec: u32,
+    pub element: u32,
+    pub element_bytes: usize,
     /// Of a block, a head, a token and an element.
     pub strides: [i64; 4],
     pub heads: usize,
+    pub tokens: usize,
     pub dim: usize,
-    pub header: [u32; 4],
     /// The view, and the step through its bases for each block, if its blocks are listed.
     pub listed_blocks: Option<(usize, u32)>,
 }
 
 impl Kind {
-    fn new(view: &View, index: usize, stored: &Layer, heads: usize) -> Self {
-        let strides = view.geometry.strides;
+    fn new(
+        format: &Format,
+        (index, view): (usize, &View),
+        stored: &Layer,
+        part: &Part,
+        heads: usize,
+    ) -> Self {
+        let element = stored.shape.halves[part.kv].element;
         let block_step = view.geometry.base_strides[Axis::Block as usize];
+        let mut strides = [Axis::Block, Axis::Head, Axis::Token, Axis::Dim]
+            .map(|axis| view.geometry.strides[axis as usize]);
+        let (mut tokens, mut dim, is_exact) =
+            (stored.shape.tokens, part.channels.len(), part.coding == Coding::Exact);
+        // As one row, short rows that follow each other can still move in vectors.
+        if is_exact && dim == 1 {
+            (tokens, dim, strides[2], strides[3]) = (1, tokens, 0, strides[2]);
+        } else if is_exact && strides[2] == strides[3].wrapping_mul(dim as i64) {
+            (tokens, dim, strides[2]) = (1, tokens * dim, 0);
+        }
+        let [codec, code] =
+            if is_exact { [EXACT, 0] } else { [format.codec.number(), element.code()] };
         Self {
-            strides: [Axis::Block, Axis::Head, Axis::Token, Axis::Dim]
-                .map(|axis| strides[axis as usize]),
+            codec,
+            element: code,
+            element_bytes: element.bytes(),
+            strides,
             heads,
-            dim: view.whole.dim,
-            header: std::array::from_fn(|at| stored.header[at]),
+            tokens,
+            dim,
             listed_blocks: (block_step != 0).then_some((index, block_step)),
         }
+    }
+
+    /// What a kernel reads at once if all is aligned to it.
+    pub fn vector_bytes(&self) -> u64 {
+        if self.codec == EXACT { 16 } else { 8 * self.element_bytes as u64 }
     }
 }
 
@@ -46,6 +83,7 @@ pub struct Place {
     /// `section.plain`, which has another value for kernels if it is an address.
     pub plain: Base,
     /// In a packed block.
+    pub checksums: Range<usize>,
     pub tiles: Range<usize>,
     pub overflows: Range<usize>,
 }
@@ -54,27 +92,26 @@ impl Place {
     fn new(
         format: &Format,
         stored: &Layer,
-        kv: usize,
+        part: &Part,
         heads: Range<usize>,
         (first_base, plain): (u32, Base),
     ) -> Self {
-        let Half { head_tiles, tile_bytes, offset, first_tile, .. } = stored.halves[kv];
-        let [first, end] = [heads.start, heads.end].map(|head| head * head_tiles);
-        let tiles = offset + first * tile_bytes..offset + end * tile_bytes;
-        let overflows = match format.codec {
-            Codec::Lossless => format.overflows(first_tile + first..first_tile + end),
-            Codec::Int8 | Codec::Int4 => 0..0,
-        };
+        let [first, end] = [heads.start, heads.end].map(|head| head * part.head_tiles);
+        let tiles =
+            part.offset + heads.start * part.head_bytes..part.offset + heads.end * part.head_bytes;
+        let overflows = format.overflows(part, first..end);
         let section = Section {
             first_base,
-            is_keys: (kv == 0).into(),
-            header_offset: stored.offset as u32,
+            is_keys: (part.coding == Coding::Keys).into(),
+            header_offset: stored.header_offset as u32,
             tiles_offset: tiles.start as u32,
             overflow_offset: overflows.start as u32,
-            header: std::array::from_fn(|at| stored.header[4 + at]),
+            first_tile: (part.tiles.start + first) as u32,
+            header: stored.header,
             ..Zeroable::zeroed()
         };
-        Self { section, plain, tiles, overflows }
+        let checksums = format.checksums(part.tiles.start + first..part.tiles.start + end);
+        Self { section, plain, checksums, tiles, overflows }
     }
 }
 
@@ -88,9 +125,12 @@ pub struct Group {
 impl Group {
     /// Along the channels and along the tokens, and then its heads and its sections.
     pub fn extents(&self) -> [usize; 4] {
-        let Kind { heads, dim, header, .. } = self.kind;
-        let rows = header[Field::Tokens as usize].div_ceil(TILE_TOKENS) as usize;
-        [dim.div_ceil(TILE_CHANNELS as usize), rows, heads, self.places.len()]
+        let Kind { heads, tokens, dim, element_bytes, .. } = self.kind;
+        let [columns, rows] = match self.kind.codec {
+            EXACT => [1, (tokens * dim * element_bytes).div_ceil(MAX_TILE_BYTES as usize)],
+            _ => [dim.div_ceil(TILE_CHANNELS as usize), tokens.div_ceil(TILE_TOKENS as usize)],
+        };
+        [columns, rows, heads, self.places.len()]
     }
 
     /// In a block.
@@ -99,8 +139,8 @@ impl Group {
     }
 
     pub fn plain_bytes(&self) -> usize {
-        let Kind { heads, dim, header, .. } = self.kind;
-        2 * self.places.len() * heads * dim * header[Field::Tokens as usize] as usize
+        let Kind { heads, tokens, dim, element_bytes, .. } = self.kind;
+        self.places.len() * heads * tokens * dim * element_bytes
     }
 }
 
@@ -125,24 +165,24 @@ pub fn of(
             let step = layer - layers[plain_side].start;
             let stored = &format.members[view.member][layers[packed_side].start + step];
             let groups = &mut stages[if request.by_layer { step } else { 0 }];
-            for kv in view.range(Axis::Kv) {
+            for part in stored.parts.iter().filter(|part| view.range(Axis::Kv).contains(&part.kv)) {
                 // Nearly always, a layer has the shape of the one before.
-                let Half { heads, dim, .. } = stored.halves[kv];
+                let half = stored.shape.halves[part.kv];
                 let heads = match &checked {
-                    Some((shape, ranges)) if *shape == (heads, dim) => ranges,
+                    Some((other, ranges)) if *other == half => ranges,
                     _ => {
-                        let tokens = stored.header[Field::Tokens as usize] as usize;
-                        let mut shapes = [view.whole; 2];
-                        shapes[packed_side] =
-                            Shape { tokens, heads, dim, element_bytes: 2, ..view.whole };
+                        let packed = shapes::of_half(view.whole.blocks, stored.shape.tokens, half);
+                        let packed =
+                            Shape { layers: view.whole.layers, kv: view.whole.kv, ..packed };
+                        let shapes = packed_side.pair(packed, view.whole);
                         let ranges =
                             request.checked_heads(shapes, format_args!(" in layer {layer}"))?;
-                        &checked.insert(((heads, dim), ranges)).1
+                        &checked.insert((half, ranges)).1
                     }
                 };
                 for own_heads in heads_of(view, &heads[plain_side]) {
                     let start @ (first_base, Base { address, .. }) =
-                        start_of(view, [layer, kv, own_heads.start]);
+                        start_of(view, [layer, part.kv, own_heads.start, part.channels.start]);
                     if written.as_mut().is_some_and(|all| {
                         !all.insert((plain.originals[index], first_base, address))
                     }) {
@@ -151,10 +191,14 @@ pub fn of(
                     let first =
                         own_heads.start - heads[plain_side].start + heads[packed_side].start;
                     let mut place =
-                        Place::new(format, stored, kv, first..first + own_heads.len(), start);
-                    let has_header = &mut has_header[view.member * layers[0].len() + step];
-                    place.section.writes_header = (!std::mem::replace(has_header, true)).into();
-                    let kind = Kind::new(view, index, stored, own_heads.len());
+                        Place::new(format, stored, part, first..first + own_heads.len(), start);
+                    if !std::mem::replace(
+                        &mut has_header[view.member * layers[0].len() + step],
+                        true,
+                    ) {
+                        place.section.own_fields = LAYER_FIELDS;
+                    }
+                    let kind = Kind::new(format, (index, view), stored, part, own_heads.len());
                     let at =
                         groups.iter().rposition(|group| group.kind == kind).unwrap_or_else(|| {
                             let bases = kind.listed_blocks.map(|_| view.geometry.bases.clone());
@@ -196,14 +240,15 @@ fn check_rows_are_whole(view: &View, side: Side) -> Result<()> {
     Ok(())
 }
 
-/// A kernel reads and writes whole elements.
+/// A codec reads and writes whole elements.
 pub fn check_alignment(stages: &[Vec<Group>], side: Side) -> Result<()> {
     let is_odd = |group: &Group| {
         let listed =
             group.bases.iter().flat_map(|bases| bases.on_host.as_deref().unwrap_or_default());
         let starts =
             group.places.iter().map(|place| &place.plain).chain(listed).map(|base| base.address);
-        starts.chain(group.kind.strides.map(|stride| stride as u64)).any(|bytes| bytes % 2 == 1)
+        let mut all = starts.chain(group.kind.strides.map(|stride| stride as u64));
+        group.kind.codec != EXACT && all.any(|bytes| bytes % group.kind.element_bytes as u64 != 0)
     };
     match stages.iter().flatten().any(is_odd) {
         true => Err(Error::invalid(
@@ -224,11 +269,11 @@ fn heads_of(view: &View, wanted: &Range<usize>) -> impl Iterator<Item = Range<us
     heads.step_by(step).map(move |first| first..first + step)
 }
 
-/// The base of a head's first element in block 0, and its address or, if the blocks are listed, its
+/// The base of an element of a head's first token in block 0, and its address or, if the blocks are listed, its
 /// offset from that base.
-fn start_of(view: &View, position: [usize; 3]) -> (u32, Base) {
+fn start_of(view: &View, position: [usize; 4]) -> (u32, Base) {
     let (geometry, mut base, mut offset) = (&view.geometry, 0, view.geometry.origin);
-    for (axis, index) in [Axis::Layer, Axis::Kv, Axis::Head].into_iter().zip(position) {
+    for (axis, index) in [Axis::Layer, Axis::Kv, Axis::Head, Axis::Dim].into_iter().zip(position) {
         let own = index - view.origin[axis as usize];
         base += geometry.base_strides[axis as usize] * own as u32;
         offset =
@@ -241,8 +286,8 @@ fn start_of(view: &View, position: [usize; 3]) -> (u32, Base) {
     }
 }
 
-/// The bytes of a packed block that `groups` touch, sorted and joined.
-pub fn ranges(groups: &[Group], with_overflows: bool) -> Vec<Range<u64>> {
+/// The bytes of a packed block that are staged for `groups`, sorted and joined.
+pub fn ranges(groups: &[Group], staged: Staged) -> Vec<Range<u64>> {
     let mut ranges = Vec::<Range<u64>>::new();
     let places = groups.iter().flat_map(|group| &group.places);
     // Most come in order, so joining them here leaves few to sort.
@@ -253,11 +298,14 @@ pub fn ranges(groups: &[Group], with_overflows: bool) -> Vec<Range<u64>> {
             _ => ranges.extend((start != end).then_some(start..end)),
         }
     };
-    for Place { section, tiles, .. } in places.clone() {
-        add(section.header_offset as usize..(section.header_offset + HEADER_BYTES) as usize);
-        add(tiles.clone());
+    if staged >= Staged::Headers && !groups.is_empty() {
+        let header = |place: &Place| place.section.header_offset as usize;
+        add(0..HEADER);
+        places.clone().for_each(|place| add(place.checksums.clone()));
+        places.clone().for_each(|place| add(header(place)..header(place) + HEADER));
     }
-    places.filter(|_| with_overflows).for_each(|place| add(place.overflows.clone()));
+    places.clone().for_each(|place| add(place.tiles.clone()));
+    places.filter(|_| staged == Staged::Overflows).for_each(|place| add(place.overflows.clone()));
     ranges.sort_unstable_by_key(|range| range.start);
     join_sorted(&mut ranges);
     ranges

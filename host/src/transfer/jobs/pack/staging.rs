@@ -16,9 +16,9 @@ pub struct PackedChunks {
     pub stages: Vec<Stage>,
     pub blocks: Blocks,
     pub packed_side: Side,
-    /// Where the packed pool starts, the size of its blocks, and their ids.
+    /// Where the packed pool starts, the distance between its blocks, and their ids.
     pub start: u64,
-    pub block_bytes: u64,
+    pub stride: u64,
     pub ids: Arc<Vec<i32>>,
 }
 
@@ -52,7 +52,7 @@ impl Chunks for PackedChunks {
         let (stage, mut runs) = (&self.stages[*part], Vec::new());
         for (slot, &id) in (0..).zip(&self.ids[steps.start as usize..steps.end as usize]) {
             runs.extend(stage.ranges.iter().map(|range| {
-                let in_pool = self.start + id as u64 * self.block_bytes + range.start;
+                let in_pool = self.start + id as u64 * self.stride + range.start;
                 let in_buffer =
                     address + slot * stage.slot_bytes() + range.start - stage.ranges[0].start;
                 let [src, dst] = self.packed_side.pair(in_pool, in_buffer);

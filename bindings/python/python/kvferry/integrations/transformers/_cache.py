@@ -1,6 +1,8 @@
 """A cache that keeps on the GPU only the layer in use and the next."""
 
 import copy
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compatibility import check_parameters
+from . import _files
 from ._edits import ReadOnly, Watch
 from ._host_tokens import Fetched, HostTokens, SideStream, allocate
 from ._packed_tokens import PackedTokens
@@ -137,6 +140,32 @@ class OffloadedLayer(DynamicLayer):
         self._watch = Watch(states)
         return tuple(states)
 
+    def to_tensors(self) -> dict[str, Any]:
+        """Those of a file. Packed tokens stay as they are, so they are never rounded again."""
+        self._check_edits()
+        if self._host is None:
+            return {}
+        if isinstance(self._host, PackedTokens):
+            tensors = self._host.to_tensors()
+        else:
+            keys, values = self._host.views(self._host.fetch(0), 0, self._host.tokens)
+            tensors = {"keys": keys, "values": values}
+        tensors["length"] = torch.tensor(self.cumulative_length)
+        return {
+            name: each.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, each in tensors.items()
+        }
+
+    def restore(self, tensors: dict[str, Any], device: Any) -> None:
+        states = tensors["keys"].to(device), tensors["values"].to(device)
+        self.lazy_initialization(*states)
+        assert self._host is not None
+        if isinstance(self._host, PackedTokens):
+            self._host.restore(tensors)
+        else:
+            self._append(self._host, *states)
+        self.cumulative_length = int(tensors["length"])
+
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
@@ -189,8 +218,8 @@ class OffloadedCache(DynamicCache):
     With a `codec`, which is "lossless", "int8" or "int4", each 16 tokens are packed on their way to
     the host. `host_bytes` shows what that saves.
 
-    An offloaded layer's `keys` and `values` are read-only. It can be copied and saved, and under
-    `torch.compile` each update runs outside the graph.
+    An offloaded layer's `keys` and `values` are read-only. It can be copied, `save` keeps it on
+    disk, and under `torch.compile` each update runs outside the graph.
     """
 
     def __init__(self, config: Any, codec: str | None = None) -> None:
@@ -224,6 +253,37 @@ class OffloadedCache(DynamicCache):
             raise ValueError(f"none of the config's layers can be offloaded: {self.layers}")
         self._next = dict(zip(offloaded, offloaded[1:] + offloaded[:1], strict=True))
         self._streams: dict[Any, SideStream] = {}
+        self._codec, self._model = codec, _files.describe(config, self.layers)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes it to one safetensors file, packed if it is. `load` restores it exactly."""
+        tensors: dict[str, Any] = {}
+        for index, layer in enumerate(self.layers):
+            if index not in self._next:
+                raise ValueError(
+                    f"layer {index} is a {type(layer).__name__}, but must be offloaded "
+                    "to be saved; use torch.save"
+                )
+            tensors |= {f"{index}.{name}": each for name, each in layer.to_tensors().items()}
+        _files.write(Path(path), {"codec": self._codec, "model": self._model}, tensors)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], config: Any, device: Any = "cuda") -> "OffloadedCache":
+        """The cache that `save` wrote, for a model on `device`.
+
+        A file that is short, damaged or of a model of another shape raises `ValueError`.
+        """
+        state, tensors = _files.read(Path(path), cls(config)._model)
+        cache = cls(config, state["codec"])
+        for index, layer in enumerate(cache.layers):
+            own = {
+                name.partition(".")[2]: each
+                for name, each in tensors.items()
+                if name.startswith(f"{index}.")
+            }
+            if own:
+                layer.restore(own, device)
+        return cache
 
     @property
     def host_bytes(self) -> int:

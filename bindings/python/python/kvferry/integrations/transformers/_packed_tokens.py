@@ -60,6 +60,28 @@ class PackedTokens:
         vars(self).update(state)
         self.device, self._ids = self._tail[0].device, np.array(state["_ids"], np.int64)
 
+    def to_tensors(self) -> dict[str, Any]:
+        state, (keys, values) = self.__getstate__(), (each.transpose(1, 2) for each in self._tail)
+        # Overflows that no block needs are zeros at the end.
+        used = max(map(self._pool.used_bytes, np.unique(self._ids)) if self._ids.size else [0])
+        return {
+            "keys": keys,
+            "values": values,
+            "blocks": state["_memory"][:, :used],
+            "ids": torch.tensor(state["_ids"], dtype=torch.int64),
+            "skipped": torch.tensor(self._skipped),
+        }
+
+    def restore(self, tensors: dict[str, Any]) -> None:
+        blocks, self._ids, self._skipped = (
+            tensors["blocks"],
+            tensors["ids"].numpy(),
+            int(tensors["skipped"]),
+        )
+        self._tail = [tensors[name].transpose(1, 2).to(self.device) for name in ("keys", "values")]
+        self._memory = torch.nn.functional.pad(blocks, (0, self._block_bytes[1] - blocks.shape[1]))
+        self.tokens = self._ids.shape[1] * _BLOCK + self._tail[0].shape[1] - self._skipped
+
     def _pin_loaded(self) -> None:
         if self._pool is None:
             self._move_to_new_memory(len(self._memory))
