@@ -118,10 +118,10 @@ pub enum Error {
     #[non_exhaustive]
     BadBlock { what: String, found: String, expected: String },
 
-    /// A lossless block shrank too little for its room, and the pool's spill area was full. All
+    /// A lossless block shrank too little for its room, and its spill area was full. All
     /// blocks that fitted were stored.
     #[error(
-        "block {block} of the packed pool was not stored, and will be refused if it is loaded: it shrinks too little, and the pool's spill area is full"
+        "block {block} of the packed pool was not stored, and will be refused if it is loaded: it shrinks too little, and its spill area is full"
     )]
     #[non_exhaustive]
     DoesNotFit { block: usize },

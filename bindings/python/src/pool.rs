@@ -54,9 +54,13 @@ impl Pool {
         &self,
         codec: Option<&str>,
         exact_layers: Option<Object>,
+        spill: Option<f64>,
     ) -> PyResult<Option<PackedLayout>> {
         let (codec, exact_layers) = codec_and_layers(codec, exact_layers)?;
-        let layout = |codec| PackedLayout::with_exact_layers(&self.own, codec, &exact_layers);
+        let layout = |codec| {
+            let layout = PackedLayout::with_exact_layers(&self.own, codec, &exact_layers)?;
+            spill.into_iter().try_fold(layout, PackedLayout::with_spill)
+        };
         codec.map(layout).transpose().map_err(raise)
     }
 }
@@ -130,10 +134,11 @@ impl Pool {
     ///
     /// With a `codec`, which is "lossless", "int8" or "int4", the pool is packed: a transfer to it
     /// packs, and one from it unpacks. A lossy codec leaves `exact_layers` as they are. A lossless
-    /// pool holds more only with `nbytes`, and then refuses blocks that shrink too little once its spill
-    /// area is full.
+    /// pool holds more only with a spill area, and refuses blocks that shrink too little once that is full.
+    /// With `nbytes` its blocks share one. With `spill` each has its own, for that share of its tiles.
     #[staticmethod]
-    #[pyo3(signature = (pool, blocks=None, codec=None, buffer=None, *, nbytes=None, exact_layers=None))]
+    #[pyo3(signature = (pool, blocks=None, codec=None, buffer=None, *, nbytes=None, exact_layers=None, spill=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
     fn like(
         py: Python,
         pool: &Self,
@@ -142,9 +147,10 @@ impl Pool {
         buffer: Option<Object>,
         nbytes: Option<Object>,
         exact_layers: Option<Object>,
+        spill: Option<f64>,
     ) -> PyResult<Self> {
         // 1. Work out the room.
-        let packing = pool.packing(codec, exact_layers)?;
+        let packing = pool.packing(codec, exact_layers, spill)?;
         let block_bytes =
             packing.as_ref().map_or(pool.own.block_bytes(), PackedLayout::block_bytes);
         let blocks = blocks.map(|blocks| natural("blocks", blocks)).transpose()?;
@@ -180,16 +186,21 @@ impl Pool {
     }
 
     /// The bytes of one block, with all its layers: as it is, or once packed with `codec`. A packed
-    /// block fits in them whatever it holds.
-    #[pyo3(signature = (codec=None, *, exact_layers=None))]
-    fn block_bytes(&self, codec: Option<&str>, exact_layers: Option<Object>) -> PyResult<usize> {
+    /// block fits in them whatever it holds, unless `spill` is given as in `like`.
+    #[pyo3(signature = (codec=None, *, exact_layers=None, spill=None))]
+    fn block_bytes(
+        &self,
+        codec: Option<&str>,
+        exact_layers: Option<Object>,
+        spill: Option<f64>,
+    ) -> PyResult<usize> {
         Ok(self
-            .packing(codec, exact_layers)?
+            .packing(codec, exact_layers, spill)?
             .map_or(self.own.block_bytes(), |own| own.block_bytes()))
     }
 
     /// The bytes in use of its spill area, and all of them. Blocks may fail to fit once nine tenths are
-    /// in use. Only a lossless pool that was made with `nbytes` has one. It waits for the transfers that
+    /// in use. Only a lossless pool that was made with `nbytes` or `spill` has one. It waits for the transfers that
     /// write the pool.
     fn spill_bytes(&self, py: Python) -> PyResult<(usize, usize)> {
         self.owners.iter().try_for_each(|owner| owner.check(py))?;

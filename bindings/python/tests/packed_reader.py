@@ -134,10 +134,23 @@ class Block:
         padded = -(-tokens * dim * np.dtype(dtype).itemsize // 16) * 16
         return [min(2048, padded - at) for at in range(0, padded, 2048)]
 
+    def spill_area(self):
+        """Where each overflow starts, by its tile's number."""
+        size = max(
+            1024 * np.dtype(dtype).itemsize - self.sizes(dtype, coding, shape)[0]
+            for _, _, dtype, coding, shape in self.arrays()
+            if coding == 1
+        )
+        count = (len(self.data) - self.overflow) // (4 + size) // 4 * 4
+        owners = self.data[self.overflow :][: 4 * count].view("<u4").tolist()
+        first = self.overflow + 4 * count
+        return {owner - 0xB7000000: first + size * entry for entry, owner in enumerate(owners)}
+
     def tile(self, layer, dtype, coding, size):
         data, overflows = self.data[self.at : self.at + size], self.checksums[self.number] & 1
         extra = 1024 * np.dtype(dtype).itemsize - size if coding == 1 else 0
-        data = np.concatenate([data, self.data[self.overflow : self.overflow + extra * overflows]])
+        start = self.spilled[self.number] if overflows and self.spilled else self.overflow
+        data = np.concatenate([data, self.data[start : start + extra * overflows]])
         expected = checksum(data, self.header + layer, self.number, overflows)
         assert self.checksums[self.number] == expected
         self.at, self.overflow, self.number = self.at + size, self.overflow + extra, self.number + 1
@@ -150,13 +163,14 @@ class Block:
 
 
 @np.errstate(all="ignore")
-def read(data):
+def read(data, has_spill_area=False):
     """For each layer, its keys and any values as `[token, head, dim]`."""
     block = Block(data)
     block.at, block.number, layers = block.start, 0, [{} for _ in block.layers]
     block.overflow = block.at + sum(
         own[4][1] * sum(block.sizes(*own[2:])) for own in block.arrays()
     )
+    block.spilled = has_spill_area and block.spill_area()
     for number, kv, dtype, coding, shape in block.arrays():
         (tokens, count, dim), heads = shape, []
         for _ in range(count):

@@ -82,7 +82,7 @@ def test_a_pool_of_some_bytes_holds_what_fits_and_names_what_does_not():
     kvferry.transfer(sources[1], packed, [0, 1], [5, 6])
     assert packed.spill_bytes() == (12 * 624, total)
     assert unpack(packed, noise[:2], [5, 6]).tobytes() == noise[:2].tobytes()
-    with pytest.raises(ValueError, match="packed block 5 is partly in the pool's spill area"):
+    with pytest.raises(ValueError, match="packed block 5 is partly in a spill area"):
         packed.used_bytes(5)
 
     with pytest.raises(
@@ -102,6 +102,42 @@ def test_a_pool_of_some_bytes_holds_what_fits_and_names_what_does_not():
     assert (
         packed.spill_bytes()[0] == 0 and not memory[blocks * width :][: total + total // 156].any()
     )
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+def test_a_block_with_its_own_spill_area_depends_on_nothing_else(dtype):
+    values = realistic((3, 20, 2, 16, 1, 64), dtype)
+    for block, layers in enumerate([0, 2, 8]):
+        values[block, :layers] = random_bits((layers, *values.shape[2:]), dtype, block)
+    pool = kvferry.Pool(values, AXES)
+    width = pool.block_bytes("lossless", spill=0.1)
+    assert pool.block_bytes() / width > (1.35 if dtype is BF16 else 1.08)
+    rows = np.random.default_rng(0).integers(256, size=(4, width + 64), dtype=np.uint8)
+    gaps = rows[:, width:].copy()
+    packed = kvferry.Pool.like(pool, codec="lossless", spill=0.1, buffer=rows[:, :width])
+    kvferry.transfer(pool, packed, [0, 1], [0, 1])
+    used, total = packed.spill_bytes()
+    assert used == 4 * (624 if dtype is BF16 else 112) and total >= 4 * used
+    with pytest.raises(kvferry.DoesNotFit, match="block 2 "):
+        kvferry.transfer(pool, packed, [2], [2]).wait()
+    with pytest.raises(ValueError, match="block 2 did not fit"):
+        unpack(packed, values[:1], [2])
+
+    rows[3, :width] = rows[1, :width]
+    other = kvferry.Pool.like(pool, codec="lossless", spill=0.1, buffer=rows[:, :width])
+    kvferry.transfer(pool, other, [0, 0], [1, 2])
+    assert unpack(other, values, [0, 3, 2]).tobytes() == values[[0, 1, 0]].tobytes()
+    assert other.spill_bytes() == (used, total) and np.array_equal(rows[:, width:], gaps)
+    assert np.array(packed_reader.read(rows[3, :width], True)).tobytes() == values[1].tobytes()
+
+
+def test_a_share_of_tiles_to_spill_is_checked():
+    pool = kvferry.Pool(realistic(SHAPE), AXES)
+    for share in (-0.1, 1.5, float("nan")):
+        with pytest.raises(ValueError, match=f"(?i)spill is {share}, but must be from 0 to 1"):
+            kvferry.Pool.like(pool, codec="lossless", spill=share)
+    assert pool.block_bytes("lossless", spill=1) == pool.block_bytes("lossless")
+    assert pool.block_bytes("int8", spill=0.1) == pool.block_bytes("int8")
 
 
 def test_what_a_pool_of_some_bytes_refuses():

@@ -219,6 +219,18 @@ def test_the_stored_samples_open(codec):
         np.testing.assert_array_equal(floats(found[0]), floats(wanted))
 
 
+def test_the_stored_sample_with_a_spill_area_opens():
+    sample = np.fromfile(SAMPLES / "packed-lossless-2-spill.bin", np.uint8)
+    expected = np.fromfile(SAMPLES / "packed-lossless-2-spill.values", BF16)
+    values = np.zeros((1, 3, 2, 16, 1, 64), BF16)
+    pool = kvferry.Pool(values, AXES)
+    packed = kvferry.Pool.like(pool, codec="lossless", spill=0.1)
+    np.from_dlpack(packed.buffer)[0] = sample
+    assert packed.spill_bytes()[0] == 2 * 624
+    assert unpack(packed, values).tobytes() == expected.tobytes()
+    assert np.array(packed_reader.read(sample, True)).tobytes() == expected.tobytes()
+
+
 def test_types_are_checked():
     halves = realistic((1, 1, 2, 16, 1, 64), np.float16)
     with pytest.raises(TypeError, match="as int8 holds f32, but must hold bf16 or f16"):

@@ -81,7 +81,7 @@ impl PackedCache {
     }
 
     pub fn pool(&mut self) -> Result<Pool<'_>> {
-        let layout = PackedLayout { device: Device::cpu(), format: self.format.clone() };
+        let layout = PackedLayout::in_format(Device::cpu(), self.format.clone());
         layout.pool(self.blocks.len / layout.block_bytes(), Memory::new_mut(self.blocks.get_mut()))
     }
 }

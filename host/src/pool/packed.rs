@@ -26,8 +26,9 @@ pub struct Packed {
 /// read its bytes, which depend on neither the layout of the other pool nor the route.
 #[derive(Clone)]
 pub struct PackedLayout {
-    pub(crate) device: Device,
+    device: Device,
     pub(crate) format: Arc<Format>,
+    block_bytes: usize,
 }
 
 impl PackedLayout {
@@ -45,7 +46,11 @@ impl PackedLayout {
 
     fn of(pool: &Pool, codec: Codec, shapes: &Shapes, exact_layers: &[usize]) -> Result<Self> {
         let format = Arc::new(Format::choose(codec, shapes, exact_layers)?);
-        Ok(Self { device: pool.device().clone(), format })
+        Ok(Self::in_format(pool.device().clone(), format))
+    }
+
+    pub(crate) fn in_format(device: Device, format: Arc<Format>) -> Self {
+        Self { device, block_bytes: format.block_bytes(), format }
     }
 
     fn with_element(pool: &Pool, codec: Codec, element: Element) -> Result<Self> {
@@ -60,9 +65,24 @@ impl PackedLayout {
         Self::of(pool, codec, &shapes, &[])
     }
 
-    /// The room in which a block fits, whatever it holds.
+    /// Gives a lossless block room for what real KV shrinks to, and a spill area of its own for this
+    /// `share` of its tiles. One that needs more fails with [`Error::DoesNotFit`]. Such blocks depend on
+    /// nothing outside their own bytes, so others may copy, share or store them.
+    pub fn with_spill(self, share: f64) -> Result<Self> {
+        if !(0.0..=1.0).contains(&share) {
+            return Err(Error::invalid("spill", share, "from 0 to 1"));
+        }
+        let block_bytes = SpillArea::block_bytes(&self.format, share);
+        Ok(Self { block_bytes: block_bytes.min(self.format.block_bytes()), ..self })
+    }
+
+    /// The room for a block. Any block fits in it, except after [`with_spill`](Self::with_spill).
     pub fn block_bytes(&self) -> usize {
-        self.format.block_bytes()
+        self.block_bytes
+    }
+
+    fn has_own_spill(&self) -> bool {
+        self.block_bytes < self.format.block_bytes()
     }
 
     /// A pool of `blocks`, of [`block_bytes`](Self::block_bytes) each, from the start of `memory`.
@@ -79,25 +99,27 @@ impl PackedLayout {
     ) -> Result<Pool<'a>> {
         let (memory, block_bytes) = (memory.into().unbound(), self.block_bytes());
         let memory = memory.slice(..check_room(memory, blocks, block_bytes, stride)?)?;
-        let packed = self.packed(blocks, block_bytes, stride);
+        let own = || SpillArea::own(&self.format, block_bytes, stride, memory);
+        let spill = self.has_own_spill().then(own).transpose()?;
+        let packed = Packed { spill, ..self.packed(blocks, block_bytes, stride) };
         self.assemble(packed, Layout::of_rows(blocks, block_bytes, stride)?, memory)
     }
 
     /// A pool of as many blocks as `memory` holds.
     ///
-    /// A lossless block then has room for what real KV shrinks to, and all share a spill area for the
-    /// tiles that shrink less. Once that is full, such a block fails with [`Error::DoesNotFit`].
+    /// A lossless block then has room for what real KV shrinks to. Unless each has its own, all share a spill
+    /// area for the tiles that shrink less. Once that is full, such a block fails with [`Error::DoesNotFit`].
     pub fn fill<'a>(&self, memory: impl Into<Memory<'a>>) -> Result<Pool<'a>> {
         let (memory, stride) =
             (memory.into().unbound(), self.format.length.next_multiple_of(BLOCK_ALIGNMENT));
         let (whole, shrunk) =
             (memory.len() / self.block_bytes(), SpillArea::blocks_in(memory.len(), stride));
-        if shrunk <= whole || stride == self.block_bytes() {
+        if shrunk <= whole || stride == self.block_bytes() || self.has_own_spill() {
             return self.pool(whole.max(1), memory);
         }
         let rows = memory.len() / BLOCK_ALIGNMENT;
         let memory = memory.slice(..rows * BLOCK_ALIGNMENT)?;
-        let spill = SpillArea::new(&self.format, shrunk, stride, memory)?;
+        let spill = SpillArea::shared(&self.format, shrunk, stride, memory)?;
         let packed = Packed { spill: Some(spill), ..self.packed(shrunk, stride, stride) };
         // The planner must know of all the memory that kernels touch.
         let pool = self.assemble(
@@ -192,8 +214,8 @@ impl<'a> Pool<'a> {
             return Ok(format.length);
         };
         if spill.is_some() {
-            let expected = "all in its own bytes for them to be copied; `save` takes it as it is";
-            return Err(Error::invalid(&whose, "partly in the pool's spill area", expected));
+            let expected = "outside one for its first bytes to hold it; `save` takes it as it is";
+            return Err(Error::invalid(&whose, "partly in a spill area", expected));
         }
         let bytes = device.read(memory.slice(..overflows[last].0.end)?)?;
         for (gap, _) in overflows[..last].iter().filter(|(_, is_used)| !is_used) {

@@ -14,8 +14,8 @@ use crate::movement::Tables;
 
 impl Packing {
     #[inline(always)]
-    fn owner(&self, tile: &Tile) -> u32 {
-        Spill::owner(tile.of.packed_id, self.block_tiles(), tile.index)
+    fn spill_area(&self, tile: &Tile) -> (Spill, u32) {
+        self.spill.of(tile.of.packed_id, tile.index)
     }
 
     #[inline(always)]
@@ -25,9 +25,10 @@ impl Packing {
         tables: &impl Tables,
         tile: &Tile,
     ) {
+        let (area, owner) = self.spill_area(tile);
         match self.spill.owners {
             0 => spill::zero(memory, self.overflow::<TYPE>(tile), overflow_bytes(TYPE)),
-            _ => self.spill.release(memory, tables, self.owner(tile)),
+            _ => area.release(memory, tables, owner),
         }
     }
 
@@ -40,9 +41,10 @@ impl Packing {
         tile: &Tile,
         rows: &PerLane<Rows>,
     ) -> Planes {
+        let (area, owner) = self.spill_area(tile);
         let overflow = match self.spill.owners {
             0 => Some(self.overflow::<TYPE>(tile)),
-            _ => self.spill.claim(tables, self.owner(tile)).map(|entry| self.spill.address(entry)),
+            _ => area.claim(tables, owner),
         };
         if overflow.is_none() {
             tables
@@ -76,12 +78,10 @@ impl Packing {
         tile: &Tile,
         planes: &Planes,
     ) -> (Planes, bool) {
+        let (area, owner) = self.spill_area(tile);
         let overflow = match self.spill.owners {
             0 => self.overflow::<TYPE>(tile),
-            _ => self
-                .spill
-                .find(tables, self.owner(tile))
-                .map_or(0, |entry| self.spill.address(entry)),
+            _ => area.find(tables, owner).unwrap_or(0),
         };
         let whole = each(|own, lane| {
             from_fn(|plane| {

@@ -66,7 +66,8 @@ pub fn all() -> Vec<Case> {
         device_ids: a_skipped_pair_touches_nothing, collisions_are_reported, collisions_in_a_packed_transfer,
             two_views_of_one_memory;
         packing: every_route_gives_the_cpu_s_bytes, ids_on_the_device_in_a_graph, damage_is_named_and_stays_in_bounds,
-            layers_of_several_types, a_spill_area_is_shared_and_taken_back, files_go_between_any_pools, what_a_packed_pool_cannot_do;
+            layers_of_several_types, a_spill_area_is_shared_and_taken_back, a_block_s_own_spill_area_moves_with_it,
+            files_go_between_any_pools, what_a_packed_pool_cannot_do;
         types: transfers, writes;
         work: each_run_has_its_own_fault, an_unasked_fault_fails_the_next_call, a_work_orders_and_times_its_run,
             used_bytes_follows_the_writers_of_its_block, layers_are_staged_together;

@@ -440,6 +440,41 @@ pub fn a_spill_area_is_shared_and_taken_back(device: &Device) {
     }
 }
 
+/// Every tile of a block competes for its area, which starts with whatever the memory held.
+pub fn a_block_s_own_spill_area_moves_with_it(device: &Device) {
+    let ([plain_place, packed_place], routes) = (usual_places(device), usual_routes(device));
+    let (shape, mut random) = (Shape { tokens: 256, ..SMALL }, Rng::with_seed(0));
+    let [src, dst] = [order::OPERATIONAL, order::VLLM_LBNHC]
+        .map(|order| Cache::plain(device, plain_place, shape, order));
+    let typed = src.pool().with_element(Element::Bf16).unwrap();
+    let layout = PackedLayout::new(&typed, Codec::Lossless).unwrap().with_spill(0.3).unwrap();
+    let width = layout.block_bytes();
+    let memory = Arena::new(device, packed_place, 2 * BLOCKS * width);
+    let noise = |random: &mut Rng, bytes| Vec::from_iter((0..bytes).map(|_| random.u8(..)));
+    device.write(memory.memory(), &noise(&mut random, 2 * BLOCKS * width)).unwrap();
+    let packed = layout.pool(2 * BLOCKS, memory.memory()).unwrap();
+    for round in 0..4 {
+        let go = |moved: Transfer| {
+            let moved = if round >= 2 { moved.by_layer() } else { moved };
+            moved.plan(&via(routes[round % routes.len()]))?.run()
+        };
+        let mut bytes = vec![0x3f; src.layout.part_bytes()];
+        for tokens in bytes.chunks_mut(16 * shape.heads * shape.dim * 2).skip(round).step_by(8) {
+            tokens.copy_from_slice(&noise(&mut random, tokens.len()));
+        }
+        device.write(src.arena.memory(), &bytes).unwrap();
+        go(transfer(&typed, &packed, 0..BLOCKS, 0..BLOCKS)).unwrap();
+        let stored = device.read(memory.memory().slice(..BLOCKS * width).unwrap()).unwrap();
+        device.write(memory.memory().slice(BLOCKS * width..).unwrap(), &stored).unwrap();
+        go(transfer(&packed, &dst.pool(), BLOCKS..2 * BLOCKS, 0..BLOCKS)).unwrap();
+        assert!(dst.blocks() == src.blocks(), "in round {round}");
+        assert_eq!(packed.spill_bytes().unwrap().used, 2 * bytes.len() / 2048 / 8 * 624);
+    }
+    device.write(src.arena.memory(), &noise(&mut random, src.layout.part_bytes())).unwrap();
+    let refused = transfer(&typed, &packed, [0], [3]).plan(&via(routes[0])).unwrap().run();
+    assert!(matches!(refused, Err(Error::DoesNotFit { block: 3, .. })));
+}
+
 pub fn files_go_between_any_pools(device: &Device) {
     let folder = tempfile::tempdir().unwrap();
     let (path, [place, _]) = (folder.path().join("kv"), usual_places(device));

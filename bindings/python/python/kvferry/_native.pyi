@@ -49,8 +49,15 @@ class Pool:
         *,
         nbytes: int | None = None,
         exact_layers: Ids | None = None,
+        spill: float | None = None,
     ) -> Pool: ...
-    def block_bytes(self, codec: str | None = None, *, exact_layers: Ids | None = None) -> int: ...
+    def block_bytes(
+        self,
+        codec: str | None = None,
+        *,
+        exact_layers: Ids | None = None,
+        spill: float | None = None,
+    ) -> int: ...
     def spill_bytes(self) -> tuple[int, int]: ...
     def used_bytes(self, block: int) -> int: ...
     @property

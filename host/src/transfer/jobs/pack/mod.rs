@@ -84,7 +84,7 @@ pub fn check_as_they_are([src, dst]: [&Packed; 2], request: &Request) -> Result<
         return Err(Error::invalid(
             &what,
             "a pool with a spill area",
-            "one made for a number of blocks",
+            "one in which any block fits",
         ));
     }
     if request.by_layer || request.layers.iter().chain(&request.heads).any(Option::is_some) {
@@ -166,7 +166,7 @@ impl Pack {
             spans: sides.map(|side| side.views.span.clone()),
             start: bases.first().copied().unwrap_or_default(),
             stride: packed.stride as u64,
-            spill: packed.spill.as_ref().map(|area| area.for_kernels()),
+            spill: packed.spill.as_ref().map(|area| area.table),
             header: packed.format.header,
             block_tiles: packed.format.tiles,
             layers,
