@@ -13,7 +13,7 @@ bench=target/dist/kvferry-bench ours=target/dist/libkvferry.so status=0
 
 measure() {
     echo "${SECONDS}s: ${*:2}"
-    timeout 300 "${@:2}" > "$out/$1.txt" 2>&1 || { echo "failed: see $out/$1.txt"; status=1; }
+    timeout 900 "${@:2}" > "$out/$1.txt" 2>&1 || { echo "failed: see $out/$1.txt"; status=1; }
 }
 
 # The share of its peak that each unit reaches, in the first launch of a matching kernel.
@@ -47,7 +47,10 @@ for model in HuggingFaceTB/SmolLM2-{135,360}M-Instruct openai-community/gpt2 Ele
 done
 measure real-kv python3 bench/peers/real_kv.py "$out/kv.pt"
 measure packing python3 bench/peers/packing.py "$out/kv.pt"
-measure chart python3 bench/peers/chart.py "$out" "$out/kv.pt"
+measure server-8b python3 bench/peers/server.py 8b --at-once 6 --out "$out/8b"
+measure server-70b python3 bench/peers/server.py 70b-tp8 --at-once 5 --out "$out/70b" \
+    --servers vllm blhnc lossless int8 int4 --loads reload first_token chat \
+    --host-tokens 294912 --gpu-tokens 104448 --clients 18
 measure llama python3 bindings/python/examples/offload_llama.py
 measure kvbm-permute $bench permute --reference $ours --num-blocks 32 --iters 11
 measure kvbm-copy $bench peers --reference $ours --iters 5

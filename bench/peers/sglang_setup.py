@@ -1,7 +1,7 @@
 """SGLang's pools, with kvferry loaded as its plug-in, for the tests and the benchmark.
 
 `sgl_kernel`, which is compiled, is stubbed. SGLang's default transfers do not need it: they are
-kernels that it compiles on first use.
+kernels that it compiles on first use. So is what reads a model's files, which needs many packages.
 """
 
 import os
@@ -14,12 +14,20 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ["SGLANG_PLUGINS"] = "kvferry"
-for _name in ("sgl_kernel", "sgl_kernel.kvcacheio"):
+for _name in (
+    "sgl_kernel",
+    "sgl_kernel.kvcacheio",
+    "gguf",
+    "sglang.srt.arg_groups.model_overrides",
+    "sglang.srt.configs.model_config",
+):
     sys.modules[_name] = mock.MagicMock(__spec__=SimpleNamespace(name=_name))
 
 from sglang.srt.plugins import load_plugins
 
-load_plugins()
+# The hooks for a codec are added only if one is set. `host_pool` then sets one for each pool.
+with mock.patch.dict(os.environ, KVFERRY_SGLANG_CODEC="lossless"):
+    load_plugins()
 
 from sglang.srt.mem_cache import device_pool_info as infos
 from sglang.srt.mem_cache.l2_transfer import L2Transfer, L2TransferEngine
@@ -29,21 +37,32 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 ENGINE = L2TransferEngine("kernel")
 
 
-def _layers(count: int, *shape: int) -> tuple[tuple[Any, ...], Any]:
-    layers = tuple(torch.randn(shape, dtype=torch.bfloat16, device=DEVICE) for _ in range(count))
+def _layers(count: int, dtype: Any, *shape: int) -> tuple[tuple[Any, ...], Any]:
+    """SGLang keeps FP8 as bytes."""
+    stored = torch.uint8 if dtype.itemsize == 1 else dtype
+    layers = tuple(torch.randn(shape, device=DEVICE).to(dtype).view(stored) for _ in range(count))
     return layers, torch.tensor(
         [each.data_ptr() for each in layers], dtype=torch.uint64, device=DEVICE
     )
 
 
-def mha(layers: int, slots: int, page_size: int, heads: int, dims: tuple[int, int]) -> Any:
-    (keys, key_table), (values, value_table) = (_layers(layers, slots, heads, dim) for dim in dims)
+def mha(
+    layers: int,
+    slots: int,
+    page_size: int,
+    heads: int,
+    dims: tuple[int, int],
+    dtype: Any = torch.bfloat16,
+    is_head_first: bool = False,
+) -> Any:
+    rows = (slots // page_size, heads, page_size) if is_head_first else (slots, heads)
+    (keys, key_table), (values, value_table) = (_layers(layers, dtype, *rows, dim) for dim in dims)
     buffers = infos.KVBuffers(
         k=keys,
         v=values,
         k_data_ptrs=key_table,
         v_data_ptrs=value_table,
-        layout=infos.KVBufferLayout.NHD,
+        layout=infos.KVBufferLayout.HND if is_head_first else infos.KVBufferLayout.NHD,
     )
     return infos.MHABufferInfo(
         buffers=buffers,
@@ -51,13 +70,13 @@ def mha(layers: int, slots: int, page_size: int, heads: int, dims: tuple[int, in
         head_num=heads,
         head_dim=dims[0],
         v_head_dim=dims[1],
-        dtype=torch.bfloat16,
+        dtype=keys[0].dtype,
         device=keys[0].device,
     )
 
 
 def mla(owned: range, of_layers: int, slots: int, page_size: int) -> Any:
-    latents, table = _layers(len(owned), slots, 1, 576)
+    latents, table = _layers(len(owned), torch.bfloat16, slots, 1, 576)
     return infos.MLABufferInfo(
         buffers=latents,
         data_ptrs=table,
@@ -72,7 +91,7 @@ def mla(owned: range, of_layers: int, slots: int, page_size: int) -> Any:
     )
 
 
-def host_pool(info: Any, slots: int, layout: str, **settings: Any) -> Any:
+def host_pool(info: Any, slots: int, layout: str, codec: str = "", **settings: Any) -> Any:
     if isinstance(info, infos.MLABufferInfo):
         kind = MLATokenToKVPoolHost
         settings = {"target_layer_num": len(info.buffers)} | settings
@@ -80,18 +99,17 @@ def host_pool(info: Any, slots: int, layout: str, **settings: Any) -> Any:
         kind = get_mha_host_pool_cls(info)
     page_size = info.page_size * settings.get("dcp_size", 1)
     sizes = {"device_capacity_tokens": slots - 1, "host_token_capacity": slots}
-    return kind(
-        info,
-        1.0,
-        0,
-        page_size,
-        layout,
-        DEVICE == "cuda",
-        start_layer=0,
-        end_layer=0,
-        **sizes,
-        **settings,
-    )
+    settings = {"host_to_device_ratio": 1.0, "host_size": 0, **sizes, **settings}
+    with mock.patch.dict(os.environ, KVFERRY_SGLANG_CODEC=codec):
+        return kind(
+            info,
+            page_size=page_size,
+            layout=layout,
+            pin_memory=DEVICE == "cuda",
+            start_layer=0,
+            end_layer=0,
+            **settings,
+        )
 
 
 def without_kvferry(pool: Any) -> Any:

@@ -1,6 +1,6 @@
 """vLLM's offloading specs, made by its own factory, for the tests and the benchmark.
 
-Its compiled libraries load only beside the PyTorch that they were built for, so they are stubbed.
+Its compiled libraries are stubbed, so that no GPU and no particular PyTorch is needed.
 Offloading calls one function of theirs, `swap_blocks_batch`, which is one `cuMemcpyBatchAsync`. On
 a GPU the stub makes that call. With no GPU it is `memmove`, and streams and events do nothing.
 """
@@ -81,16 +81,20 @@ def _cpu_posing_as_gpu() -> list[Any]:
     streams, package = mock.MagicMock(), "vllm.v1.kv_offload.cpu"
     patches = [
         mock.patch.object(type(current_platform), "check_and_update_config"),
-        mock.patch("torch.Event"),
+        mock.patch("torch.Event", return_value=mock.MagicMock(elapsed_time=lambda _: 1.0)),
         mock.patch("torch.accelerator.current_stream"),
+        mock.patch("torch.accelerator.current_device_index"),
+        mock.patch("torch.accelerator.set_device_index"),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.stream"),
     ]
     if importlib.util.find_spec(f"{package}.platforms") is None:
         streams.is_rocm.return_value = streams.is_xpu.return_value = False
         modules = ("spec", "gpu_worker")
+        patches.append(mock.patch(f"{package}.gpu_worker._relax_stream_capture"))
         return patches + [mock.patch(f"{package}.{m}.current_platform", streams) for m in modules]
     cuda = importlib.import_module(f"{package}.platforms.cuda")
+    patches.append(mock.patch.object(cuda, "_relax_stream_capture"))
     runtimes = f"{package}.platforms.factory.DeviceRuntimeFactory._registry"
     return [*patches, mock.patch.dict(runtimes, {current_platform._enum: lambda: cuda.CudaRuntime})]
 
@@ -116,7 +120,6 @@ def make_spec(
     chunks: int,
     per_chunk: int,
     settings: dict[str, Any],
-    layer: str = "attn",
     **fields: Any,
 ) -> Any:
     block_bytes = sum(each.page_size_bytes for each in caches.tensors)
@@ -125,7 +128,7 @@ def make_spec(
     return OffloadingSpecFactory.create_spec(
         config.OffloadingConfig(
             groups=tuple(
-                config.OffloadingGroupConfig(16, (f"{each}.{layer}",), each) for each in groups
+                config.OffloadingGroupConfig(16, (f"{each}.attn",), each) for each in groups
             ),
             worker_kv_bytes_per_block=block_bytes,
             enable_kv_cache_events=False,

@@ -228,7 +228,7 @@ class LateFault:
 
     nbytes, has_run, is_reported = 0, False, False
 
-    def run_layer(self, layer): ...
+    def run_layer(self, layer, stream): ...
 
     def done(self):
         return self.has_run

@@ -100,20 +100,16 @@ def test_every_byte_is_what_vllms_worker_gives(start, model, per_chunk):
 
 
 def small_integers(blocks, groups):
-    """Caches that every codec keeps exactly: each block holds its own id, in bf16."""
+    """Each block holds its own id."""
     caches = random_caches(blocks, [4096], groups)
     pages = caches.tensors[0].tensor.view(torch.bfloat16)
     pages[:] = torch.arange(blocks)[:, None]
     return caches, pages
 
 
-PLAIN_AND_PACKED = [KVFERRY, KVFERRY | {"codec": "lossless"}]
-
-
-@pytest.mark.parametrize("settings", PLAIN_AND_PACKED)
-def test_a_group_with_no_layers_here_takes_its_chunks_and_moves_nothing(start, settings):
+def test_a_group_with_no_layers_here_takes_its_chunks_and_moves_nothing(start):
     caches, pages = small_integers(8, [[], [0]])
-    worker = start(caches, settings=settings)
+    worker = start(caches)
     worker.submit_store(0, *job(caches, [[1, 2], [3]], [0, 0], [4, 5, 6]))
     worker.submit_store(1, *job(caches, [[4], []], [0, 0], [7]))
     worker.make_compute_wait({0, 1})
@@ -125,10 +121,9 @@ def test_a_group_with_no_layers_here_takes_its_chunks_and_moves_nothing(start, s
 
 
 @pytest.mark.parametrize("per_chunk", [1, 2])
-@pytest.mark.parametrize("settings", PLAIN_AND_PACKED)
-def test_the_null_block_may_repeat(start, settings, per_chunk):
+def test_the_null_block_may_repeat(start, per_chunk):
     caches, pages = small_integers(8, [[0]])
-    worker, chunks = start(caches, per_chunk, settings), range(4 // per_chunk)
+    worker, chunks = start(caches, per_chunk), range(4 // per_chunk)
     worker.submit_store(0, *job(caches, [[1, 0, 0, 2]], [0], chunks))
     assert finish(worker, 0)[0].success
     worker.submit_load(1, *job(caches, [[5, 0, 0, 6]], [0], chunks)[::-1])
@@ -138,21 +133,6 @@ def test_the_null_block_may_repeat(start, settings, per_chunk):
     assert (pages.cpu() == torch.tensor([0, 1, 2, 3, 4, 1, 2, 7])[:, None]).all()
 
 
-@pytest.mark.parametrize("waits", [False, True])
-def test_a_load_of_a_damaged_block_fails(start, waits):
-    caches, _ = small_integers(8, [[0]])
-    worker = start(caches, settings=KVFERRY | {"codec": "lossless"})
-    worker.submit_store(0, *job(caches, [[1]], [0], [2]))
-    assert finish(worker, 0)[0].success
-    np.from_dlpack(worker._groups[0]._host.buffer)[2] = 0xFF
-    worker.submit_load(1, *job(caches, [[5]], [0], [2])[::-1])
-    if waits:
-        worker.wait({1})
-    elif vllm_setup.DEVICE == "cuda":
-        torch.cuda.synchronize()
-    assert worker.get_finished() == [base.TransferResult(1, False)]
-
-
 @pytest.mark.parametrize("reporter", ["done", "wait"])
 def test_a_job_with_a_late_fault_fails_once_all_of_it_has_ended(start, monkeypatch, reporter):
     caches = random_caches(8, [4096], [[0]])
@@ -160,10 +140,10 @@ def test_a_job_with_a_late_fault_fails_once_all_of_it_has_ended(start, monkeypat
 
     def submit(number):
         """The works are stand-ins, because with no GPU a fault is never late."""
-        faulty, slow = (mock.Mock(nbytes=1, **{"elapsed.return_value": 1.0}) for _ in range(2))
+        faulty, slow = (mock.Mock(**{"elapsed.return_value": 1.0}) for _ in range(2))
         getattr(faulty, reporter).side_effect = ValueError("a block is damaged")
         slow.done.return_value = False
-        plans = [mock.Mock(**{"run.return_value": work}) for work in (faulty, slow)]
+        plans = [(mock.Mock(**{"run.return_value": work}), 1) for work in (faulty, slow)]
         monkeypatch.setattr(worker, "_plan", lambda *_: plans)
         worker.submit_load(number, *job(caches, [[1]], [0], [2])[::-1])
         return slow
@@ -197,44 +177,6 @@ def test_a_bad_job_is_reported_and_writes_nothing(start, blocks, chunks, shift):
     assert finish(worker, 8)[8].success and not worker.get_finished()
 
 
-@pytest.mark.parametrize("per_chunk", [1, 3])
-@pytest.mark.parametrize(("codec", "gain", "error"), [("lossless", 0.9, 0), ("int8", 1.85, 1 / 35)])
-def test_packed_blocks_come_back_and_more_of_them_fit(codec, gain, error, per_chunk):
-    caches = random_caches(32, [262144, 262144, 18432], [[0, 1, 2], [2, 0]])
-    pages = [each.tensor.view(torch.bfloat16).normal_() for each in caches.tensors]
-    spec = make_spec(caches, 100, per_chunk, KVFERRY | {"codec": codec})
-    worker, expected = spec.get_worker(caches), [page[[1, 2, 3, 4, 9]].float() for page in pages]
-    host = np.from_dlpack(worker._groups[0]._host.buffer)
-    assert spec.num_chunks >= 100 * gain and host.nbytes <= spec.extra_config["cpu_bytes_to_use"]
-
-    chunks = [spec.num_chunks - 1, 5, 0, 7, 8][: 5 if per_chunk == 1 else 3]
-    worker.submit_store(0, *job(caches, [[1, 2, 3, 4], [9]], [1, 2], chunks))
-    assert finish(worker, 0)[0].success and worker.is_ready()
-    worker.submit_load(1, *job(caches, [[20, 7, 21, 22], [8]], [1, 2], chunks)[::-1])
-    assert finish(worker, 1)[1].success
-    for page, old in zip(pages, expected, strict=True):
-        found, old = page[[20, 7, 21, 22, 8]].view(-1, 64), old.view(-1, 64)
-        assert ((found - old).abs() <= error * old.abs().amax(1, keepdim=True)).all()
-    worker.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("settings", "layer", "page", "complaint"),
-    [
-        ({"codec": "int4"}, "attn", 4096, "must tell keys from values"),
-        ({"codec": ["int8"]}, "attn", 4096, "must be 'lossless' or 'int8'"),
-        ({"codec": "int8"}, "linear_attn", 4096, "only attention layers.* not 0.linear_attn"),
-        ({"codec": "lossless"}, "attn", 2112, "a page has 2112 bytes"),
-        ({"codec": "int8", "async_init": True}, "attn", 4096, "async_init"),
-        ({"codec": "int8", "spec_name": "KvferryTieringSpec"}, "attn", 4096, "with tiers"),
-    ],
-)
-def test_what_cannot_be_packed_is_refused_at_start_up(settings, layer, page, complaint):
-    caches = random_caches(8, [page], [[0]])
-    with pytest.raises(ValueError, match=complaint):
-        make_spec(caches, 4, 1, KVFERRY | settings, layer).get_worker(caches)
-
-
 def test_the_tiers_behind_the_host_see_what_was_stored():
     caches = random_caches(8, [4096] * 2, [[0, 1]])
     spec = make_spec(caches, 4, 1, KVFERRY | {"spec_name": "KvferryTieringSpec"})
@@ -260,7 +202,7 @@ def test_shutdown_ends_the_jobs_and_unmaps_the_region():
 def test_what_it_cannot_do_is_refused_at_start_up(monkeypatch):
     caches = random_caches(8, [4096], [[0]])
     with pytest.raises(ValueError, match="canonical_layout"):
-        make_spec(caches, 4, 1, KVFERRY, canonical_layout=True)
+        make_spec(caches, 4, 1, KVFERRY | {"canonical_layout": True}, canonical_layout=True)
     monkeypatch.setattr(base.OffloadingWorker, "submit_store", lambda self, job_id, src, dst: True)
     with pytest.raises(RuntimeError, match=r"submit_store takes \(self, job_id, src, dst\)"):
         make_spec(caches, 4, 1, KVFERRY)

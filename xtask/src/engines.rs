@@ -20,7 +20,8 @@ const BARE_IMPORTS: &str =
     "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 triton==3.6.0 --no-deps";
 const TRANSFORMERS: &str = "transformers==5.27.1";
 
-const VLLM_TESTS: &str = "tests/engines/test_vllm.py tests/engines/test_vllm_scheduler.py";
+const VLLM_TESTS: &str = "tests/engines/test_vllm.py tests/engines/test_vllm_engine.py";
+const SGLANG_TESTS: &str = "tests/engines/test_sglang.py tests/engines/test_sglang_packed.py";
 const TRANSFORMERS_TESTS: &str = "tests/engines/test_transformers.py \
     tests/engines/test_transformers_attention.py tests/engines/test_transformers_models.py";
 /// The engines change global state on import, so each has a process of its own.
@@ -30,7 +31,7 @@ const SUITES: [(&str, &str); 7] = [
     ("vllm==0.36.0 --no-deps", VLLM_TESTS),
     (TRANSFORMERS, TRANSFORMERS_TESTS),
     ("transformers==5.17.0", TRANSFORMERS_TESTS),
-    ("sglang==1.0.1 --no-deps", "tests/engines/test_sglang.py"),
+    ("sglang==1.0.1 --no-deps", SGLANG_TESTS),
     ("lmcache==0.5.7.post1 --no-deps", "tests/engines/test_lmcache.py"),
 ];
 

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
-from sglang.srt.mem_cache.pool_host.mha import AsymmetricMHATokenToKVPoolHost, MHATokenToKVPoolHost
+from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._compatibility import IncompatibleEngine, check_parameters
+from . import chosen_codec
+from ._packed_pages import POOLS
+from ._packed_transfers import PackedTransfers
 from ._transfers import Transfers
 
 _LOAD, _BACKUP = "load_to_device_per_layer", "backup_from_device_all_layer"
@@ -17,13 +20,13 @@ _logger = logging.getLogger(__package__)
 
 
 def add_hooks() -> None:
-    hooks: list[tuple[type, str, Callable[..., None], Any]] = [
+    hooks: list[tuple[Any, str, Callable[..., Any], Any]] = [
         (MHATokenToKVPoolHost, "__init__", _attach(Transfers.of_mha), HookType.AFTER),
         (MLATokenToKVPoolHost, "__init__", _attach(Transfers.of_mla), HookType.AFTER),
         (HostKVCache, "destroy", _destroy, HookType.AROUND),
     ]
     indices = "self, device_pool, host_indices, device_indices"
-    for owner in (MHATokenToKVPoolHost, AsymmetricMHATokenToKVPoolHost, MLATokenToKVPoolHost):
+    for owner in POOLS:
         check_parameters("sglang", owner, _LOAD, f"{indices}, layer_id, io_backend, is_draft")
         check_parameters("sglang", owner, _BACKUP, f"{indices}, io_backend")
         hooks += [
@@ -31,18 +34,29 @@ def add_hooks() -> None:
             (owner, _BACKUP, _backup, HookType.AROUND),
         ]
     check_parameters("sglang", HostKVCache, "destroy", "self")
-    for target, name, hook, kind in hooks:
-        HookRegistry.register(f"{target.__module__}.{target.__name__}.{name}", hook, kind)
+    if chosen_codec():
+        # This imports much of SGLang, which a server with no codec need not do so early.
+        from ._codec_hooks import codec_hooks
+
+        hooks += codec_hooks()
+    for owner, name, hook, kind in hooks:
+        path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
+        HookRegistry.register(f"{path}.{name}", hook, kind)
 
 
 def _attach(make: Callable[[Any], Transfers | None]) -> Callable[..., None]:
     def after_init(_: None, pool: Any, *_arguments: Any, **_keywords: Any) -> None:
+        packed = getattr(pool, "_kvferry_pages", None)
         try:
-            pool._kvferry = make(pool)
+            has_layers = getattr(pool, "device_kv_buffers", pool.kv_buffer is not None)
+            pool._kvferry = PackedTransfers(pool, packed) if packed and has_layers else make(pool)
         except AttributeError as error:
             raise IncompatibleEngine("sglang", f"a host pool has no {error.name}") from error
         if pool._kvferry is not None:
-            _logger.info("kvferry moves the %s host pool, in %s", pool.pool_label, pool.layout)
+            _logger.info(
+                "kvferry: codec %s, the %s host pool holds %s tokens",
+                *(packed.codec if packed else "none", pool.pool_label, f"{pool.logical_size:,}"),
+            )
 
     return after_init
 

@@ -26,7 +26,7 @@ _MLA_HOST_AXES = _HOST_AXES | {"page_unified": "block layer token dim"}
 # before the first layer; between layers SGLang queues only events and other pools' loads.
 _OVERLAPPED_LAYER_BYTES = range(1 << 20, 4 << 20)
 # SGLang gives this slot of the GPU to no request, and turns every id that has no page into it.
-_PADDING_SLOT = 0
+PADDING_SLOT = 0
 
 
 class _Span(NamedTuple):
@@ -42,7 +42,7 @@ class _Load:
 
     host_indices: Any
     device_indices: Any
-    plan: kvferry.Plan
+    plans: list[kvferry.Plan]
     stream: Any
     overlaps: bool
     last_layer: int = -1
@@ -138,7 +138,8 @@ class Transfers:
             else:
                 self._unchecked.append((is_done, check_ids))
         for load in self._loads.values():
-            load.plan.check_ids()
+            for plan in load.plans:
+                plan.check_ids()
 
     def finish(self) -> None:
         """Waits for the transfers, which must not outlive the host's memory."""
@@ -159,6 +160,19 @@ class Transfers:
             )
             self._unchecked.append((work.done, work.check_ids))
 
+    def _plan_loads(self, host_indices: Any, device_indices: Any, span: int) -> list[kvferry.Plan]:
+        plan = kvferry.plan_tokens(
+            self._host,
+            self._device,
+            self._own_slots(host_indices),
+            self._own_slots(device_indices),
+            src_layers=self._spans[span].host,
+            dst_layers=self._spans[span].device,
+            by_layer=True,
+            padding_id=PADDING_SLOT,
+        )
+        return [plan]
+
     def load(self, host_indices: Any, device_indices: Any, layer_id: int, is_draft: bool) -> None:
         if not is_draft and layer_id not in self._target_layers:
             return
@@ -171,33 +185,23 @@ class Transfers:
             or layer <= load.last_layer
         ):
             self._raise_faults()
-            plan = kvferry.plan_tokens(
-                self._host,
-                self._device,
-                self._own_slots(host_indices),
-                self._own_slots(device_indices),
-                src_layers=self._spans[span].host,
-                dst_layers=self._spans[span].device,
-                by_layer=True,
-                padding_id=_PADDING_SLOT,
-            )
+            plans = self._plan_loads(host_indices, device_indices, span)
             if load is not None:
                 ended = self._runtime.Event()
                 ended.record(load.stream)
-                self._unchecked.append((ended.query, load.plan.check_ids))
+                self._unchecked += [(ended.query, plan.check_ids) for plan in load.plans]
             current = self._runtime.current_stream(self._gpu)
-            overlaps = plan.nbytes // len(self._spans[span].device) in _OVERLAPPED_LAYER_BYTES
+            overlaps = plans[0].nbytes // len(self._spans[span].device) in _OVERLAPPED_LAYER_BYTES
             load = self._loads[span, is_draft] = _Load(
-                host_indices, device_indices, plan, current, overlaps and bool(self._streams)
+                host_indices, device_indices, plans, current, overlaps and bool(self._streams)
             )
             for stream in self._streams if overlaps else ():
                 self._event.record(torch.accelerator.current_stream(self._gpu))
                 self._event.wait(stream)
         load.last_layer = layer
-        if load.overlaps:
-            stream = self._streams[layer % 2]
-            load.plan.run_layer(layer, stream)
+        stream = self._streams[layer % 2] if load.overlaps else None
+        for plan in load.plans:
+            plan.run_layer(layer, stream)
+        if stream is not None:
             self._event.record(stream)
             self._event.wait(torch.accelerator.current_stream(self._gpu))
-        else:
-            load.plan.run_layer(layer)
