@@ -51,8 +51,8 @@ def gain(start, engine, stages, **options):
     ("codec", "setting", "least"),
     [
         *((codec, "bfloat16", least) for codec, least in GAINS.items()),
-        *[("lossless", "float16", 1.05), ("int8", "float16", 2.0), ("int4", "float16", 2.9)],
-        *[("lossless", "fp8", 1.02), ("lossless", "fp8_e5m2", 1.15), ("int4", "fp8", 1.5)],
+        *[("lossless", "float16", 1.08), ("int8", "float16", 2.0), ("int4", "float16", 2.9)],
+        *[("lossless", "fp8", 1.07), ("lossless", "fp8_e5m2", 1.2), ("int4", "fp8", 1.5)],
     ],
 )
 def test_a_prefix_comes_back_from_the_host_which_holds_more(start, codec, setting, least):
@@ -108,7 +108,7 @@ def test_even_pipeline_stages(start):
     check(start(stages, KVFERRY | {"codec": "int8"}).reload(), "int8")
 
 
-@pytest.mark.parametrize(("codec", "least"), [("lossless", 1.35), ("int8", 1.8), ("int4", 1.95)])
+@pytest.mark.parametrize(("codec", "least"), [("lossless", 1.35), ("int8", 1.9), ("int4", 2.1)])
 def test_mla_keeps_one_copy_for_all_ranks(start, codec, least):
     stages, options = [named([latent()] * 8)], {"tp": 4, "is_mla": True}
     engine = start(stages, KVFERRY | {"codec": codec}, **options)
