@@ -1,7 +1,8 @@
 """SGLang's pools, with kvferry loaded as its plug-in, for the tests and the benchmark.
 
 `sgl_kernel`, which is compiled, is stubbed. SGLang's default transfers do not need it: they are
-kernels that it compiles on first use. So is what reads a model's files, which needs many packages.
+kernels that it compiles on first use. So are the parts that its controller imports for
+models and their caches on the GPU, which need many packages.
 """
 
 import os
@@ -14,13 +15,9 @@ import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 os.environ["SGLANG_PLUGINS"] = "kvferry"
-for _name in (
-    "sgl_kernel",
-    "sgl_kernel.kvcacheio",
-    "gguf",
-    "sglang.srt.arg_groups.model_overrides",
-    "sglang.srt.configs.model_config",
-):
+_UNUSED = """arg_groups.model_overrides configs.model_config mem_cache.base_prefix_cache
+    mem_cache.memory_pool mem_cache.page_interleave_pool mem_cache.pool_host.page_interleave"""
+for _name in ("sgl_kernel", "sgl_kernel.kvcacheio", *(f"sglang.srt.{n}" for n in _UNUSED.split())):
     sys.modules[_name] = mock.MagicMock(__spec__=SimpleNamespace(name=_name))
 
 from sglang.srt.plugins import load_plugins

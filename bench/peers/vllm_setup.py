@@ -1,8 +1,7 @@
 """vLLM's offloading specs, made by its own factory, for the tests and the benchmark.
 
-Its compiled libraries are stubbed, so that no GPU and no particular PyTorch is needed.
-Offloading calls one function of theirs, `swap_blocks_batch`, which is one `cuMemcpyBatchAsync`. On
-a GPU the stub makes that call. With no GPU it is `memmove`, and streams and events do nothing.
+With no GPU its compiled libraries are stubbed. Offloading calls one function of theirs,
+`swap_blocks_batch`, which is then `memmove`, and streams and events do nothing.
 """
 
 import contextlib
@@ -20,18 +19,12 @@ from unittest import mock
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# These are compiled too, and serve only structured output.
+_stubs = ["xgrammar", "llguidance", "llguidance.hf", "llguidance.torch"]
 if DEVICE == "cpu":
     os.environ["VLLM_TARGET_DEVICE"] = "cpu"
-# The last two are compiled too, and serve structured output.
-for _name in (
-    "vllm._C",
-    "vllm._C_stable_libtorch",
-    "vllm._moe_C_stable_libtorch",
-    "xgrammar",
-    "llguidance",
-    "llguidance.hf",
-    "llguidance.torch",
-):
+    _stubs += ["vllm._C", "vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch"]
+for _name in _stubs:
     sys.modules[_name] = mock.MagicMock(__spec__=SimpleNamespace(name=_name))
 
 from vllm import _custom_ops
@@ -43,16 +36,6 @@ from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 from vllm.v1.kv_offload.pointer_utils import resolve_device_pointers
 
 KVFERRY = {"spec_name": "KvferrySpec", "spec_module_path": "kvferry.integrations.vllm"}
-_IN_STREAM_ORDER, _IN_ANY_ORDER = 1, 3
-
-
-def _copy_on_gpu(src: Any, dst: Any, sizes: Any, is_src_access_order_any: bool = False) -> None:
-    size = ctypes.c_size_t
-    attributes = (ctypes.c_int * 6)(_IN_ANY_ORDER if is_src_access_order_any else _IN_STREAM_ORDER)
-    tables = [size(table.data_ptr()) for table in (dst, src, sizes)]
-    stream = size(torch.cuda.current_stream().cuda_stream)
-    code = _batch_copy(*tables, size(len(src)), attributes, ctypes.byref(size(0)), size(1), stream)
-    assert code == 0, f"cuMemcpyBatchAsync failed with {code}"
 
 
 def _copy_on_cpu(src: Any, dst: Any, sizes: Any, is_src_access_order_any: bool = False) -> None:
@@ -60,9 +43,8 @@ def _copy_on_cpu(src: Any, dst: Any, sizes: Any, is_src_access_order_any: bool =
         ctypes.memmove(*pair)
 
 
-if DEVICE == "cuda":
-    _batch_copy = ctypes.CDLL("libcuda.so.1").cuMemcpyBatchAsync_v2
-_custom_ops.swap_blocks_batch = _copy_on_gpu if DEVICE == "cuda" else _copy_on_cpu
+if DEVICE == "cpu":
+    _custom_ops.swap_blocks_batch = _copy_on_cpu
 
 
 @contextlib.contextmanager

@@ -1,14 +1,14 @@
 """Has SGLang size its host pools for packed pages, and store and free them as such."""
 
+import functools
+import pkgutil
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.managers import cache_controller
-from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.l2_transfer import L2TransferEngine
 from sglang.srt.mem_cache.pool_host.base import HostKVCache
-from sglang.srt.plugins.hook_registry import HookType
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._compatibility import IncompatibleEngine
 from .._packing import FORMAT
@@ -31,9 +31,6 @@ def codec_hooks() -> list[tuple[Any, str, Callable[..., Any], Any]]:
         (HostKVCache, "free", _free, HookType.BEFORE),
         (HostKVCache, "clear", _free, HookType.BEFORE),
         (L2TransferEngine, "submit_device_to_host", _confirm_when_asked, HookType.AFTER),
-        (cache_controller, "storage_model_name", _storage_name, HookType.AFTER),
-        (cache_controller.HiCacheController, "_page_backup", _store, HookType.AROUND),
-        (HybridCacheController, "_page_backup", _store, HookType.AROUND),
     ]
     for name in _PAGE_METHODS:
         # With no owner, the check below names the method.
@@ -43,6 +40,24 @@ def codec_hooks() -> list[tuple[Any, str, Callable[..., Any], Any]]:
         if not hasattr(owner, name):
             raise IncompatibleEngine("sglang", f"{owner.__name__}.{name} is missing")
     return hooks
+
+
+@functools.cache
+def _hook_controller() -> None:
+    """The controller imports much of SGLang, which must not happen before it has its settings."""
+    plain = "sglang.srt.managers.cache_controller"
+    hybrid = "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller"
+    hooks: list[tuple[str, Callable[..., Any], Any]] = [
+        (f"{plain}.storage_model_name", _storage_name, HookType.AFTER),
+        (f"{plain}.HiCacheController._page_backup", _store, HookType.AROUND),
+        (f"{hybrid}.HybridCacheController._page_backup", _store, HookType.AROUND),
+    ]
+    for target, hook, kind in hooks:
+        before = pkgutil.resolve_name(target)
+        HookRegistry.register(target, hook, kind)
+        HookRegistry.apply_hooks()
+        if pkgutil.resolve_name(target) is before:
+            raise IncompatibleEngine("sglang", f"another plug-in has already hooked {target}")
 
 
 def _packed(pool: Any) -> PackedPages | None:
@@ -59,8 +74,11 @@ def _if_packed(name: str) -> Callable[..., Any]:
 
 
 def _size(original: Callable[..., None], pool: Any, **arguments: Any) -> None:
-    codec = chosen_codec()
-    if codec and isinstance(pool, POOLS) and (packed := PackedPages.of(pool, codec, arguments)):
+    packed = None
+    if codec := chosen_codec():
+        _hook_controller()
+        packed = PackedPages.of(pool, codec, arguments) if isinstance(pool, POOLS) else None
+    if packed:
         pool._kvferry_pages = packed
         _packed_pools.add(packed)
         # The ratio is of tokens, and is raised so that it asks for the same memory as without a

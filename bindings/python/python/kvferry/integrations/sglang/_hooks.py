@@ -11,6 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._compatibility import IncompatibleEngine, check_parameters
 from . import chosen_codec
+from ._codec_hooks import codec_hooks
 from ._packed_pages import POOLS
 from ._packed_transfers import PackedTransfers
 from ._transfers import Transfers
@@ -35,9 +36,6 @@ def add_hooks() -> None:
         ]
     check_parameters("sglang", HostKVCache, "destroy", "self")
     if chosen_codec():
-        # This imports much of SGLang, which a server with no codec need not do so early.
-        from ._codec_hooks import codec_hooks
-
         hooks += codec_hooks()
     for owner, name, hook, kind in hooks:
         path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
