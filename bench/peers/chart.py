@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
+_MODELS = {"8b": "Llama 8B's shape", "70b-tp8": "one rank of Llama 70B's shape"}
 # These can be told apart with any colour vision.
 _STYLES = {
     "vllm": ("vLLM's own offloading", "#555555", "s"),
@@ -17,6 +18,7 @@ _STYLES = {
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
+    model = _MODELS.get(results["model"], results["model"])
     plt.rcParams |= {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     figure, panel = plt.subplots(figsize=(7, 3.4), layout="constrained")
     for name, rates in results["sweep"].items():
@@ -25,7 +27,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
             list(map(float, rates)), list(rates.values()), marker=marker, color=colour, label=label
         )
     panel.set(
-        title=f"A whole vLLM server: {results['model']} on an {results['gpu']}",
+        title=f"vLLM serving {model}, on an {results['gpu']}",
         xlabel="The sessions' KV, over what the host's memory holds with no codec",
         ylabel="Requests a second",
         ylim=0,

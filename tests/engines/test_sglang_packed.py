@@ -195,6 +195,22 @@ def test_a_page_that_does_not_shrink_comes_back_too(make, is_late):
     check(info, [9], [2], "lossless")
 
 
+def test_a_backups_event_lives_while_it_is_waited_for(make):
+    pool, kind = make(CACHES["MHA"](), "lossless"), torch.get_device_module(DEVICE).Event
+    with mock.patch.object(kind, "synchronize", autospec=True) as synchronize:
+        store(pool, [2], [4])
+    assert isinstance(synchronize.call_args.args[0], kind)
+
+
+def test_a_load_of_only_pages_that_did_not_shrink(make):
+    info = CACHES["MLA"]()
+    pool = make(info, "lossless")
+    scramble(info, 4, 7)
+    store(pool, [2, 3], [4, 7])
+    restore(pool, [3, 2], [5, 6])
+    assert all(layer[[6, 5]].equal(layer[[4, 7]]) for layer in pages_of(info))
+
+
 def controller_of(pool, folder, codec):
     with mock.patch.dict(
         os.environ, KVFERRY_SGLANG_CODEC=codec, SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR=str(folder)

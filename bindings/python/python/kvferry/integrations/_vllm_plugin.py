@@ -12,12 +12,13 @@ from typing import Any
 _MODULE = "kvferry.integrations.vllm"
 
 
-def _own_settings(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    if settings.get("spec_module_path") == _MODULE:
+def _own_settings(transfer: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    settings = transfer.get("kv_connector_extra_config") or {}
+    if transfer.get("kv_connector") == "MultiConnector":
+        for connector in settings.get("connectors", ()):
+            yield from _own_settings(connector)
+    elif settings.get("spec_module_path") == _MODULE:
         yield settings
-    # These are a MultiConnector's.
-    for connector in settings.get("connectors", ()):
-        yield from _own_settings(connector.get("kv_connector_extra_config", {}))
 
 
 def _spec_class(name: Any) -> Any:
@@ -37,7 +38,7 @@ def register() -> None:
     def create_and_check(*arguments: Any, **keywords: Any) -> Any:
         config = create(*arguments, **keywords)
         transfer = config.kv_transfer_config
-        for settings in _own_settings(transfer.kv_connector_extra_config if transfer else {}):
+        for settings in _own_settings(vars(transfer) if transfer else {}):
             _spec_class(settings.get("spec_name")).check_settings(settings, config)
         return config
 

@@ -119,18 +119,20 @@ def _confirm_when_asked(
             own.unconfirmed.clear()
     if not backups:
         return
-    # The event holds these functions, so they must not hold the event.
+    # A weak reference would avoid a cycle, but PyTorch 2.11 leaves those to its events dangling.
     event = completion.finish_event
-    found, kind = weakref.ref(event), type(event)
+    own_query, own_synchronize = event.query, event.synchronize
 
     def synchronize(*_stream: Any, **_keywords: Any) -> None:
-        kind.synchronize(found())
+        own_synchronize()
         while backups:
             own, backup = backups.pop()
             own.confirm(*backup)
+        for name in ("query", "synchronize", "wait"):
+            vars(event).pop(name, None)
 
     def query() -> bool:
-        if is_done := bool(kind.query(found())):
+        if is_done := bool(own_query()):
             synchronize()
         return is_done
 

@@ -72,6 +72,10 @@ class PackedTransfers(Transfers):
             kvferry.plan(device, scratch, [0], [0])
             kvferry.plan(scratch, device, [0], [0])
 
+    def finish(self) -> None:
+        self._packed.overflows.clear()
+        super().finish()
+
     def _pages(self, indices: Any) -> Any:
         slots = self._own_slots(indices).cpu()
         if len(slots) % self._page_size:
