@@ -5,6 +5,8 @@
 
 import os
 
+from .._packing import CODECS
+
 __all__ = ["register"]
 
 CODEC_SETTING = "KVFERRY_SGLANG_CODEC"
@@ -12,7 +14,7 @@ CODEC_SETTING = "KVFERRY_SGLANG_CODEC"
 
 def chosen_codec() -> str | None:
     codec = os.environ.get(CODEC_SETTING) or None
-    if codec not in (None, "lossless", "int8", "int4"):
+    if codec not in (None, *CODECS):
         raise ValueError(f"{CODEC_SETTING} is {codec!r}, but must be lossless, int8 or int4")
     return codec
 

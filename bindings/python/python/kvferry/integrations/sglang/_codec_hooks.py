@@ -13,7 +13,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .._compatibility import IncompatibleEngine
 from .._packing import FORMAT
 from . import chosen_codec
-from ._packed_pages import POOLS, PackedPages
+from ._packed_pages import POOLS, PackedPages, packed_pages
 from ._packed_transfers import PackedTransfers
 
 # `PackedPages` has a method for each of these.
@@ -29,7 +29,7 @@ def codec_hooks() -> list[tuple[Any, str, Callable[..., Any], Any]]:
     hooks: list[tuple[Any, str, Callable[..., Any], Any]] = [
         (HostKVCache, "__init__", _size, HookType.AROUND),
         (HostKVCache, "free", _free, HookType.BEFORE),
-        (HostKVCache, "clear", _free, HookType.BEFORE),
+        (HostKVCache, "clear", _clear, HookType.BEFORE),
         (L2TransferEngine, "submit_device_to_host", _confirm_when_asked, HookType.AFTER),
     ]
     for name in _PAGE_METHODS:
@@ -60,13 +60,9 @@ def _hook_controller() -> None:
             raise IncompatibleEngine("sglang", f"another plug-in has already hooked {target}")
 
 
-def _packed(pool: Any) -> PackedPages | None:
-    return getattr(pool, "_kvferry_pages", None)
-
-
 def _if_packed(name: str) -> Callable[..., Any]:
     def method(original: Callable[..., Any], pool: Any, *arguments: Any, **keywords: Any) -> Any:
-        if packed := _packed(pool):
+        if packed := packed_pages(pool):
             return getattr(packed, name)(*arguments, **keywords)
         return original(pool, *arguments, **keywords)
 
@@ -88,10 +84,14 @@ def _size(original: Callable[..., None], pool: Any, **arguments: Any) -> None:
     original(pool, **arguments)
 
 
-def _free(pool: Any, indices: Any = None) -> None:
-    if (packed := _packed(pool)) and packed.overflows:
-        for page in list(packed.overflows) if indices is None else packed.pages_of(indices):
-            packed.overflows.pop(page, None)
+def _free(pool: Any, indices: Any) -> None:
+    if packed := packed_pages(pool):
+        packed.drop_overflows(indices)
+
+
+def _clear(pool: Any) -> None:
+    if packed := packed_pages(pool):
+        packed.overflows.clear()
 
 
 def _storage_name(name: str, *_arguments: Any, **_keywords: Any) -> str:

@@ -12,7 +12,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .._compatibility import IncompatibleEngine, check_parameters
 from . import chosen_codec
 from ._codec_hooks import codec_hooks
-from ._packed_pages import POOLS
+from ._packed_pages import POOLS, packed_pages
 from ._packed_transfers import PackedTransfers
 from ._transfers import Transfers
 
@@ -38,13 +38,12 @@ def add_hooks() -> None:
     if chosen_codec():
         hooks += codec_hooks()
     for owner, name, hook, kind in hooks:
-        path = f"{owner.__module__}.{owner.__name__}" if isinstance(owner, type) else owner.__name__
-        HookRegistry.register(f"{path}.{name}", hook, kind)
+        HookRegistry.register(f"{owner.__module__}.{owner.__name__}.{name}", hook, kind)
 
 
 def _attach(make: Callable[[Any], Transfers | None]) -> Callable[..., None]:
     def after_init(_: None, pool: Any, *_arguments: Any, **_keywords: Any) -> None:
-        packed = getattr(pool, "_kvferry_pages", None)
+        packed = packed_pages(pool)
         try:
             has_layers = getattr(pool, "device_kv_buffers", pool.kv_buffer is not None)
             pool._kvferry = PackedTransfers(pool, packed) if packed and has_layers else make(pool)

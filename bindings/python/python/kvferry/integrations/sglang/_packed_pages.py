@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 
 import kvferry
 
-from .._packing import FP8_TYPES, spill_of, takes
+from .._packing import FP8_TYPES, packed_bytes, takes
 from . import CODEC_SETTING
 
 POOLS = (MHATokenToKVPoolHost, AsymmetricMHATokenToKVPoolHost, MLATokenToKVPoolHost)
@@ -58,6 +58,8 @@ class PackedPages:
     def __init__(self, pool: Any, codec: str, page_size: int, elements: list[Any]) -> None:
         self._pool, self.codec, self.elements = pool, codec, elements
         self._page_size, self._is_mla = page_size, isinstance(pool, MLATokenToKVPoolHost)
+        # Back ends expect MHA's page in two parts, for K and V. They get the halves of its row.
+        self._parts = 1 if self._is_mla else 2
         unit = math.lcm(_ROW_ALIGNMENT, 2 * page_size, getattr(pool, "storage_page_align", 1))
         self.row_bytes = -(-self._page_bytes(elements, codec) // unit) * unit
         nominal = elements[:1] * _NOMINAL_LAYERS
@@ -99,8 +101,7 @@ class PackedPages:
             ]
             for element in elements
         ]
-        page = kvferry.Pool(arrays, "layer kv | block token head dim")
-        return page.block_bytes(codec, spill=spill_of(codec))
+        return packed_bytes(kvferry.Pool(arrays, "layer kv | block token head dim"), codec)
 
     @property
     def rows(self) -> Any:
@@ -109,6 +110,10 @@ class PackedPages:
     def pages_of(self, indices: Any) -> list[int]:
         size = self._pool.logical_page_size
         return [int(index) // size for index in indices[::size].tolist()]
+
+    def drop_overflows(self, indices: Any) -> None:
+        for page in self.pages_of(indices) if self.overflows else ():
+            self.overflows.pop(page, None)
 
     def _storable(self, indices: Any) -> list[int]:
         pages = self.pages_of(indices)
@@ -120,7 +125,7 @@ class PackedPages:
         return self.row_bytes // self._page_size
 
     def get_ksize_per_token(self) -> int:
-        return self.get_size_per_token() // (1 if self._is_mla else 2)
+        return self.get_size_per_token() // self._parts
 
     def get_mapping_lengths(self) -> list[int]:
         return [self._pool.page_num * self.row_bytes]
@@ -155,7 +160,7 @@ class PackedPages:
     def get_data_page(self, index: Any, flat: bool = True) -> Any:
         (page,) = self._storable(torch.as_tensor(index).view(1))
         row = self._pool.kv_buffer[page]
-        return row if flat else row.view(1 if self._is_mla else 2, -1)
+        return row if flat else row.view(self._parts, -1)
 
     def get_dummy_flat_data_page(self) -> Any:
         pool = self._pool
@@ -167,8 +172,7 @@ class PackedPages:
         )
 
     def get_page_buffer_meta(self, indices: Any) -> tuple[list[int], list[int]]:
-        """Back ends expect MHA's page in two parts, for K and V. They get the halves of its row."""
-        part, start = self.row_bytes // (1 if self._is_mla else 2), self._pool.kv_buffer.data_ptr()
+        part, start = self.row_bytes // self._parts, self._pool.kv_buffer.data_ptr()
         pointers = [
             start + page * self.row_bytes + offset
             for page in self._storable(indices)
@@ -177,5 +181,9 @@ class PackedPages:
         return pointers, [part] * len(pointers)
 
     def is_stride_page_aligned(self, page_size_bytes: int = 4096) -> bool:
-        part = self.row_bytes // (1 if self._is_mla else 2)
+        part = self.row_bytes // self._parts
         return not (self._pool.kv_buffer.data_ptr() % page_size_bytes or part % page_size_bytes)
+
+
+def packed_pages(pool: Any) -> PackedPages | None:
+    return getattr(pool, "_kvferry_pages", None)

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.device_pool_info import KVBufferLayout
 
 import kvferry
 
-from .._packing import spill_of
+from .._packing import load_codec_kernels, pool_in_rows
 from ._packed_pages import PackedPages
 from ._transfers import PADDING_SLOT, Transfers
 
@@ -53,9 +53,7 @@ class PackedTransfers(Transfers):
 
     def __init__(self, pool: Any, packed: PackedPages) -> None:
         device, codec = _device_pool(pool, packed.elements), packed.codec
-        width = device.block_bytes(codec, spill=spill_of(codec))
-        rows = packed.rows[:, :width]
-        host = kvferry.Pool.like(device, len(rows), codec, rows, spill=spill_of(codec))
+        host = pool_in_rows(device, codec, packed.rows)
         if hasattr(pool, "device_kv_buffers"):
             layers, targets = pool._buffer_index_by_layer, pool._target_layer_indices
         else:
@@ -67,10 +65,7 @@ class PackedTransfers(Transfers):
         if self._gpu is not None:
             with contextlib.suppress(MemoryError):
                 kvferry.reserve_staging(self._gpu)
-            # Planning loads the codec's kernels, which would otherwise stall the model later.
-            scratch = kvferry.Pool.like(device, 1, codec, spill=spill_of(codec))
-            kvferry.plan(device, scratch, [0], [0])
-            kvferry.plan(scratch, device, [0], [0])
+            load_codec_kernels(device, codec)
 
     def finish(self) -> None:
         self._packed.overflows.clear()
@@ -95,8 +90,7 @@ class PackedTransfers(Transfers):
     def backup(self, host_indices: Any, device_indices: Any) -> None:
         self._raise_faults()
         on_device, on_host = self._pages(device_indices), self._pages(host_indices)
-        for page in on_host.tolist() if self._packed.overflows else ():
-            self._packed.overflows.pop(page, None)
+        self._packed.drop_overflows(host_indices)
         if (work := self._pack(on_device, on_host)) is None:
             self._keep_unpacked(on_device, on_host)
         elif self._packed.codec == "lossless":

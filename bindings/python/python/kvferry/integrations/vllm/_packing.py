@@ -13,7 +13,7 @@ from vllm.v1.kv_offload import base
 
 import kvferry
 
-from .._packing import FORMAT, spill_of
+from .._packing import FORMAT, load_codec_kernels, packed_bytes, pool_in_rows
 from . import _layers
 from ._connector import Engine
 from ._copies import Copy, Rows, Writers, slot_rows
@@ -40,7 +40,6 @@ class Packing:
 
     def __init__(self, codec: str, engine: Engine, offloading: Any) -> None:
         self.codec, self._engine, self._offloading = codec, engine, offloading
-        self._spill = spill_of(codec)
         groups = [group for group in _stage_groups(engine.cache, offloading) if group.layer_names]
         specs = [spec for group in groups for spec in group.kv_cache_specs.values()]
         kinds = {(isinstance(spec, MLAAttentionSpec), spec.num_heads) for spec in specs}
@@ -81,7 +80,7 @@ class Packing:
     def _sizes(self, pool: kvferry.Pool, has_types: bool) -> tuple[int, int]:
         """A block's bytes as it is to be stored, and unpacked."""
         plain = pool.block_bytes()
-        packed = pool.block_bytes(self.codec, spill=self._spill) if has_types else plain
+        packed = packed_bytes(pool, self.codec) if has_types else plain
         return min(packed, plain), plain
 
     @property
@@ -141,20 +140,15 @@ class Packing:
             )
         if packed == plain:
             return pool, None
-        # Planning loads the codec's kernels, which would otherwise stall the model later.
-        scratch = kvferry.Pool.like(pool, 1, self.codec, spill=self._spill)
-        kvferry.plan(pool, scratch, [0], [0])
-        kvferry.plan(scratch, pool, [0], [0])
+        load_codec_kernels(pool, self.codec)
         return pool, self.codec
 
     def copies(self, pools: list[tuple[kvferry.Pool, str | None]], rows: Rows) -> list[Copy]:
         copies = []
         for part, slots in slot_rows(rows, self._offloading.cache.blocks_per_chunk, 0):
             for head, (pool, codec) in enumerate(pools, self._first_head):
-                spill = self._spill if codec else None
-                width = pool.block_bytes(codec, spill=spill)
-                own = part._replace(start=part.start + head * self._bytes, width=width)
-                host = kvferry.Pool.like(pool, own.chunks, codec, own.array(), spill=spill)
+                own = part._replace(start=part.start + head * self._bytes, width=self._bytes)
+                host = pool_in_rows(pool, codec, own.array())
                 copies.append(Copy(pool, host, self._writers, slots))
         return copies
 
@@ -170,9 +164,7 @@ class Packing:
         width = self._unpacked_bytes * per_chunk
         whole = Rows(rows.start, width, width, self.unpacked_chunks(rows.chunks))
         ((part, slots),) = slot_rows(whole, per_chunk, rows.chunks)
-        copies = []
-        for pool, _ in pools:
-            buffer = part._replace(width=pool.block_bytes()).array()
-            host = kvferry.Pool.like(pool, part.chunks, buffer=buffer)
-            copies.append(Copy(pool, host, self._writers, slots))
-        return copies
+        return [
+            Copy(pool, pool_in_rows(pool, None, part.array()), self._writers, slots)
+            for pool, _ in pools
+        ]

@@ -10,14 +10,13 @@ from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 from .._compatibility import IncompatibleEngine, check_parameters
-from .._packing import FP8_TYPES
+from .._packing import CODECS, FP8_TYPES
 from ._connector import Engine, registered_views
 from ._copies import Copy, Rows, plain_copies
 from ._manager import LosslessManager
 from ._packing import Packing
 from ._worker import Worker, logger
 
-_CODECS = ["lossless", "int8", "int4"]
 # The log gives the route of a load of this length.
 _TYPICAL_TOKENS = 4096
 
@@ -39,7 +38,7 @@ def _check_interface() -> None:
 
 
 def _check_codec(codec: Any, config: Any) -> None:
-    if codec not in _CODECS:
+    if codec not in CODECS:
         raise ValueError(f"codec is {codec!r}, but must be 'lossless', 'int8' or 'int4'")
     dtype = config.cache_config.cache_dtype
     if dtype == "auto":
