@@ -1,5 +1,6 @@
 """SGLang's host pools with a codec, driven by its transfer engine and its controller's storage."""
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -178,7 +179,9 @@ def test_a_page_that_does_not_shrink_comes_back_too(make, is_late):
 
         def pack(*pages):
             del pool._kvferry._pack
-            real(*pages)
+            with contextlib.suppress(kvferry.DoesNotFit):
+                if work := real(*pages):
+                    work.wait()
             return mock.Mock(**{"wait.side_effect": kvferry.DoesNotFit("", 1)})
 
         pool._kvferry._pack = pack

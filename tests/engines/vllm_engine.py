@@ -267,6 +267,8 @@ class Engine:
         for rank in self.ranks:
             for view in rank.views.values():
                 view.zero_()
+        # vLLM itself leaves no such work behind, so a load does not wait for it.
+        torch.get_device_module(vllm_setup.DEVICE).synchronize()
 
     def reload(self, first=0, blocks=4):
         """Serves a new prompt twice. The second time, only the host has its KV."""
