@@ -26,7 +26,7 @@ pub enum Route {
     /// `cuMemcpy2DAsync`, or an error: the pieces must be rows at a pitch below 2^31.
     Pitched,
     /// Long DMAs through a device buffer, with a kernel that gathers into it or scatters from it.
-    /// For copies between the host and the device.
+    /// For copies between the host and a GPU, and between two GPUs.
     Staged,
     /// CPU threads, for host memory only.
     Cpu,

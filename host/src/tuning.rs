@@ -24,6 +24,10 @@ pub const MAX_TOTAL_TO_OVERTAKE: u64 = 64 * MIB;
 /// From this total, fetching ids from the device costs a transfer only a few percent.
 pub const MIN_TOTAL_TO_FETCH_IDS: u64 = 64 * MIB;
 
+/// A kernel that reaches another GPU keeps to this many SMs. It is not measured: four fill PCIe, and
+/// NVLink carries eight times as much.
+pub const PEER_SMS: u32 = 32;
+
 // Staging.
 
 /// Beside a busy model only one gather runs between two of its kernels, so each of the four buffers

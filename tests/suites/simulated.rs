@@ -5,11 +5,12 @@ use std::process::{Command, ExitCode, Stdio};
 
 const DRIVER: &str = "KVFERRY_SIMULATED_DRIVER";
 const SM: &str = "KVFERRY_SIMULATED_SM";
+const PEER_ACCESS: &str = "KVFERRY_SIMULATED_PEER_ACCESS";
 /// Driver 12.4 has no batch call.
 const MACHINES: [&[(&str, &str)]; 3] = [
     &[(DRIVER, "13000"), (SM, "90")],
-    &[(DRIVER, "12080"), (SM, "120"), ("KVFERRY_SIMULATED_WSL", "1")],
-    &[(DRIVER, "12040"), (SM, "80")],
+    &[(DRIVER, "12080"), (SM, "120"), ("KVFERRY_SIMULATED_WSL", "1"), ("KVFERRY_PEER_ACCESS", "0")],
+    &[(DRIVER, "12040"), (SM, "80"), (PEER_ACCESS, "0")],
 ];
 
 fn main() -> ExitCode {

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use kvferry::{Ids, Memory, Options, Plan, Pool, Transfer, Work};
+use kvferry::{Device, Ids, Memory, Options, Plan, Pool, Transfer};
 
 use crate::pools::kvferry_pool;
 use crate::status::{Failure, status};
@@ -52,7 +52,7 @@ pub struct kvferry_options {
 ///
 /// # Safety
 /// Ids on the host are needed only during the call, and others until the work is done. `stream`
-/// and any events belong to the pools' GPU.
+/// and any events belong to the pools' GPU or, if they lie on two, to either.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvferry_transfer(
     src: Option<&kvferry_pool>,
@@ -127,44 +127,80 @@ pub unsafe extern "C" fn kvferry_submit(
     })
 }
 
+/// `kvferry_submit` from one GPU to another, as if on a stream of each. It follows the work so far on
+/// both streams, and the later work on both follows it. `work` may be null.
+///
+/// # Safety
+/// As for `kvferry_transfer`. Each stream belongs to its pool's GPU, and any events to the destination's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn kvferry_submit_between(
+    src: Option<&kvferry_pool>,
+    dst: Option<&kvferry_pool>,
+    src_ids: *const i64,
+    dst_ids: *const i64,
+    count: usize,
+    are_slots: bool,
+    options: *const kvferry_options,
+    src_stream: cudaStream_t,
+    dst_stream: cudaStream_t,
+    work: Option<&mut *mut kvferry_work>,
+) -> c_int {
+    status(|| {
+        let describe = if are_slots { kvferry::transfer_tokens } else { kvferry::transfer };
+        let [src, dst] = both([src, dst])?;
+        // SAFETY: the same contract.
+        let (theirs, ours, queued) = unsafe {
+            let theirs = src.device().borrow_stream(src_stream)?;
+            let ours = dst.device().borrow_stream(dst_stream)?;
+            let given = kvferry_options::read(options)?;
+            let moved = given.describe(describe, [src, dst], [src_ids, dst_ids], count)?;
+            let plan = given.plan(moved.on(dst.device()), work.is_some())?;
+            ours.wait_stream(&theirs)?;
+            (theirs, ours, given.submit(&plan, dst_stream))
+        };
+        // A run that failed may have queued a part of its work.
+        theirs.wait_stream(&ours)?;
+        let queued = queued?;
+        work.into_iter().zip([queued]).for_each(|(to, own)| *to = Box::into_raw(Box::new(own)));
+        Ok(())
+    })
+}
+
 /// The route that this thread's last transfer took, or "". Valid until its next transfer.
 #[unsafe(no_mangle)]
 pub extern "C" fn kvferry_last_route() -> *const c_char {
     LAST_ROUTE.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
+type Describe = fn(&Pool<'static>, &Pool<'static>, Ids<'static>, Ids<'static>) -> Transfer<'static>;
+
+fn both([src, dst]: [Option<&kvferry_pool>; 2]) -> Result<[&Pool<'static>; 2], Failure> {
+    let src = &src.ok_or_else(|| Failure::null("the source pool"))?.0;
+    Ok([src, &dst.ok_or_else(|| Failure::null("the destination pool"))?.0])
+}
+
 /// # Safety
 /// As for [`kvferry_transfer`].
 unsafe fn run(
-    describe: fn(&Pool<'static>, &Pool<'static>, Ids<'static>, Ids<'static>) -> Transfer<'static>,
-    [src, dst]: [Option<&kvferry_pool>; 2],
-    [from, to]: [*const i64; 2],
+    describe: Describe,
+    pools: [Option<&kvferry_pool>; 2],
+    ids: [*const i64; 2],
     count: usize,
     options: *const kvferry_options,
     stream: cudaStream_t,
     is_timed: bool,
 ) -> Result<kvferry_work, Failure> {
-    let src = &src.ok_or_else(|| Failure::null("the source pool"))?.0;
-    let dst = &dst.ok_or_else(|| Failure::null("the destination pool"))?.0;
+    let pools = both(pools)?;
+    let gpu = |pool: &Pool| Some(pool.device().info().filter(|_| pool.is_on_device())?.ordinal);
     // SAFETY: the same contract.
-    let (work, device) = unsafe {
+    unsafe {
         let given = kvferry_options::read(options)?;
-        let ids = |what, first: *const i64, is_on_device: u32| match is_on_device {
-            0 => array(what, first, count).map(Ids::from),
-            _ => Ok(Ids::on_device_i64(Memory::from_raw(
-                first.cast_mut().cast(),
-                count.saturating_mul(8),
-            ))),
-        };
-        let from = ids("the list of source ids", from, given.src_ids_on_device)?;
-        let to = ids("the list of destination ids", to, given.dst_ids_on_device)?;
-        let plan = given.plan(describe(src, dst, from, to))?;
-        let plan = if is_timed { plan.timed() } else { plan };
-        (given.submit(&plan, stream)?, plan.device().clone())
-    };
-    let route = CString::new(work.route().to_string()).unwrap_or_default();
-    let _ = LAST_ROUTE.try_with(|last| last.replace(route));
-    Ok(kvferry_work(work, device))
+        let mut transfer = given.describe(describe, pools, ids, count)?;
+        if matches!(pools.map(gpu), [Some(src), Some(dst)] if src != dst) {
+            transfer = transfer.on(&Device::of_stream(stream)?);
+        }
+        given.submit(&given.plan(transfer, is_timed)?, stream)
+    }
 }
 
 impl kvferry_options {
@@ -186,26 +222,57 @@ impl kvferry_options {
 
     /// # Safety
     /// As for [`kvferry_transfer`].
-    unsafe fn submit(&self, plan: &Plan, stream: cudaStream_t) -> Result<Work, Failure> {
-        let (device, mut events) = (plan.device(), Vec::new());
-        if device.info().is_none() {
-            return Ok(plan.complete()?);
-        }
+    unsafe fn describe(
+        &self,
+        describe: Describe,
+        [src, dst]: [&Pool<'static>; 2],
+        [from, to]: [*const i64; 2],
+        count: usize,
+    ) -> Result<Transfer<'static>, Failure> {
         // SAFETY: the same contract.
-        unsafe {
-            for &event in array("layer_events", self.layer_events, self.layer_event_count)? {
-                if event.is_null() {
-                    return Err(Failure::null(&format!("layer event {}", events.len())));
-                }
-                events.push(device.borrow_event(event)?);
+        let ids = |what, first: *const i64, is_on_device: u32| unsafe {
+            match is_on_device {
+                0 => array(what, first, count).map(Ids::from),
+                _ => Ok(Ids::on_device_i64(Memory::from_raw(
+                    first.cast_mut().cast(),
+                    count.saturating_mul(8),
+                ))),
             }
-            Ok(plan.submit(&device.borrow_stream(stream)?, &events, None)?)
-        }
+        };
+        let from = ids("the list of source ids", from, self.src_ids_on_device)?;
+        let to = ids("the list of destination ids", to, self.dst_ids_on_device)?;
+        Ok(describe(src, dst, from, to))
+    }
+
+    /// # Safety
+    /// As for [`kvferry_transfer`].
+    unsafe fn submit(&self, plan: &Plan, stream: cudaStream_t) -> Result<kvferry_work, Failure> {
+        let (device, mut events) = (plan.device(), Vec::new());
+        let work = match device.info() {
+            None => plan.complete()?,
+            // SAFETY: the same contract.
+            Some(_) => unsafe {
+                for &event in array("layer_events", self.layer_events, self.layer_event_count)? {
+                    if event.is_null() {
+                        return Err(Failure::null(&format!("layer event {}", events.len())));
+                    }
+                    events.push(device.borrow_event(event)?);
+                }
+                plan.submit(&device.borrow_stream(stream)?, &events, None)?
+            },
+        };
+        let route = CString::new(work.route().to_string()).unwrap_or_default();
+        let _ = LAST_ROUTE.try_with(|last| last.replace(route));
+        Ok(kvferry_work(work, device.clone()))
     }
 
     /// # Safety
     /// Its pointers are null or valid.
-    unsafe fn plan(&self, mut transfer: Transfer<'static>) -> Result<Plan<'static>, Failure> {
+    unsafe fn plan(
+        &self,
+        mut transfer: Transfer<'static>,
+        is_timed: bool,
+    ) -> Result<Plan<'static>, Failure> {
         let mut options = Options::new();
         if self.max_sms != 0 {
             options = options.max_sms(self.max_sms);
@@ -229,6 +296,7 @@ impl kvferry_options {
         }
         transfer = if self.in_place != 0 { transfer.in_place() } else { transfer };
         transfer = if self.layer_event_count != 0 { transfer.by_layer() } else { transfer };
-        Ok(transfer.plan(&options)?)
+        let plan = transfer.plan(&options)?;
+        Ok(if is_timed { plan.timed() } else { plan })
     }
 }

@@ -7,6 +7,9 @@ use kvferry::{Device, Work};
 use crate::cudaStream_t;
 use crate::status::{Failure, status};
 
+/// The last of the handles that name a default stream.
+const PER_THREAD_STREAM: usize = 2;
+
 /// One transfer that `kvferry_submit` has queued. Any thread may use it.
 pub struct kvferry_work(pub(crate) Work, pub(crate) Device);
 
@@ -44,7 +47,7 @@ pub extern "C" fn kvferry_work_wait(
 /// Holds `stream` back until it is done. The host does not wait.
 ///
 /// # Safety
-/// `stream` belongs to the work's GPU.
+/// `stream` is alive. A default stream is that of the work's GPU, and any other may be any GPU's.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn kvferry_work_block_stream(
     work: Option<&kvferry_work>,
@@ -54,7 +57,11 @@ pub unsafe extern "C" fn kvferry_work_block_stream(
         kvferry_work(_, device) if device.info().is_none() => Ok(()),
         kvferry_work(work, device) => {
             // SAFETY: the same contract.
-            let stream = unsafe { device.borrow_stream(stream) }?;
+            let stream = unsafe {
+                let is_default = stream as usize <= PER_THREAD_STREAM;
+                if is_default { device.clone() } else { Device::of_stream(stream)? }
+                    .borrow_stream(stream)
+            }?;
             Ok(work.block_stream(&stream)?)
         }
     })

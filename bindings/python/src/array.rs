@@ -65,7 +65,7 @@ impl Array {
         Ok(Self {
             // JAX takes its arrays to be immutable, but its capsules have no flag to say so.
             is_writable: array.is_writable && library != "jax",
-            producers: Producers::of(&library, object, array.gpu.is_some()),
+            producers: Producers::of(&library, object, array.gpu),
             ..array
         })
     }

@@ -73,6 +73,8 @@ impl Owner {
     pub fn prepare(&self, py: Python, queue: &Queue) -> PyResult<bool> {
         self.user.get_or_init(|| (std::process::id(), queue.gpu));
         let is_lent = match &self.arrays {
+            // Its arrays may lie on another GPU than the stream.
+            _ if !queue.peers.is_empty() => false,
             Arrays::Guarded(guard) => guard.lend(py, queue)?,
             Arrays::Passing { array, stays_in_graphs }
                 if !(queue.is_capturing && *stays_in_graphs || queue.is_cupy) =>

@@ -129,6 +129,7 @@ impl Plan {
             work,
             layers: self.layers(),
             gpu: queue.as_ref().map(|queue| queue.gpu),
+            peers: plan.peers().collect(),
             producers,
         };
         if self.is_on_host && stream.is_none() && queue.is_some_and(|queue| !queue.is_capturing) {
@@ -157,7 +158,9 @@ impl Plan {
             None if stream.is_some() => Some(crate::transfer::gpu_for(py, stream)?),
             None => self.owners().find_map(|owner| owner.used_by()),
         };
-        gpu.map(|gpu| Queue::new(py, gpu, stream, &self.producers)).transpose()
+        let (peers, producers) = (self.plan.peers(), &self.producers);
+        gpu.map(|gpu| Queue::new(py, gpu, stream, producers)?.with_peers(py, peers, producers))
+            .transpose()
     }
 
     /// The owners that must be held until work on `queue` is done. PyTorch is told of the others.

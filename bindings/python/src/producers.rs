@@ -10,16 +10,16 @@ use crate::held::Held;
 pub struct Producers {
     pub has_torch: bool,
     pub has_cupy: bool,
-    /// GPU arrays of other libraries, whose streams only DLPack can reach.
-    pub others: Vec<Arc<Held>>,
+    /// GPU arrays of other libraries, whose streams only DLPack can reach. Each has its GPU.
+    pub others: Vec<(usize, Arc<Held>)>,
 }
 
 impl Producers {
     /// `library` is what `kvferry._frameworks.export` says of `array`.
-    pub fn of(library: &str, array: &Bound<PyAny>, is_on_gpu: bool) -> Self {
+    pub fn of(library: &str, array: &Bound<PyAny>, gpu: Option<usize>) -> Self {
         let (has_torch, has_cupy) = (library == "torch", library == "cupy");
-        let is_other = is_on_gpu && !has_torch && !has_cupy;
-        let others = Vec::from_iter(is_other.then(|| Arc::new(Held::new(array.clone()))));
+        let gpu = gpu.filter(|_| !has_torch && !has_cupy);
+        let others = Vec::from_iter(gpu.map(|gpu| (gpu, Arc::new(Held::new(array.clone())))));
         Self { has_torch, has_cupy, others }
     }
 }

@@ -1,6 +1,7 @@
 //! The caller's stream, and its order among the streams of the arrays' libraries.
 
 use kvferry::{Device, Plan, Stream};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::Object;
@@ -9,7 +10,6 @@ use crate::frameworks::{ORDER, STREAM_HANDLE};
 use crate::producers::Producers;
 
 pub struct Queue<'a, 'py> {
-    pub device: Device,
     pub gpu: usize,
     pub stream: Stream,
     /// `None` for the framework's current stream.
@@ -18,7 +18,9 @@ pub struct Queue<'a, 'py> {
     pub is_cupy: bool,
     pub is_capturing: bool,
     /// The current streams of PyTorch and CuPy, if the arrays are of both.
-    pub beside: Vec<Stream>,
+    beside: Vec<Stream>,
+    /// The current queues of the other GPUs whose memory the work uses.
+    pub peers: Vec<Self>,
 }
 
 impl<'a, 'py> Queue<'a, 'py> {
@@ -46,7 +48,32 @@ impl<'a, 'py> Queue<'a, 'py> {
         beside.retain(|other| {
             other.as_raw() != stream.as_raw() && !is_capturing && other.is_capturing() == Ok(false)
         });
-        Ok(Self { device, gpu, stream, given, is_cupy, is_capturing, beside })
+        Ok(Self { gpu, stream, given, is_cupy, is_capturing, beside, peers: Vec::new() })
+    }
+
+    pub fn with_peers(
+        mut self,
+        py: Python<'py>,
+        gpus: impl Iterator<Item = usize>,
+        producers: &Producers,
+    ) -> PyResult<Self> {
+        for gpu in gpus {
+            let peer = Self::new(py, gpu, None, producers)?;
+            if peer.is_capturing && !self.is_capturing {
+                return Err(PyRuntimeError::new_err(format!(
+                    "the current stream of GPU {gpu} is being captured, but the work is on GPU {}; plan it with that stream as `stream`",
+                    self.gpu
+                )));
+            }
+            self.peers.push(peer);
+        }
+        Ok(self)
+    }
+
+    /// The current streams, other than its own, on which the arrays are produced and used.
+    pub fn others(&self) -> impl Iterator<Item = &Stream> {
+        let peers = self.peers.iter().filter(|_| !self.is_capturing);
+        self.beside.iter().chain(peers.flat_map(|peer| peer.beside.iter().chain([&peer.stream])))
     }
 
     /// Lets `enqueue` queue work after what produces its arrays.
@@ -56,20 +83,17 @@ impl<'a, 'py> Queue<'a, 'py> {
         producers: &Producers,
         enqueue: impl FnOnce(&Stream) -> kvferry::Result<T> + Send,
     ) -> PyResult<T> {
-        let Self { device, stream, beside, .. } = self;
-        for array in producers.others.iter().filter(|_| !self.is_capturing) {
-            ORDER.call(py, (array.bind(py), stream.as_raw() as usize))?;
+        let (stream, others) = (&self.stream, Vec::from_iter(self.others()));
+        for (gpu, array) in producers.others.iter().filter(|_| !self.is_capturing) {
+            let own = self.peers.iter().find(|peer| peer.gpu == *gpu).unwrap_or(self);
+            ORDER.call(py, (array.bind(py), own.stream.as_raw() as usize))?;
         }
-        // With no stream given, each library's later work may count on the result.
-        let followers = if self.given.is_none() { &beside[..] } else { &[] };
-        let follow = |later: &Stream, earlier: &Stream| {
-            let event = device.event()?;
-            earlier.record(&event).and_then(|()| later.wait(&event))
-        };
+        // With no stream given, each library's and each GPU's later work may count on the result.
+        let followers = if self.given.is_none() { &others[..] } else { &[] };
         let submit = || {
-            beside.iter().try_for_each(|other| follow(stream, other))?;
+            others.iter().try_for_each(|other| stream.wait_stream(other))?;
             let value = enqueue(stream)?;
-            followers.iter().try_for_each(|other| follow(other, stream)).map(|()| value)
+            followers.iter().try_for_each(|other| other.wait_stream(stream)).map(|()| value)
         };
         py.detach(submit).map_err(raise)
     }

@@ -23,7 +23,7 @@ use crate::work::Work;
 /// all of 64-bit integers, are read when the work runs, and their addresses are not checked.
 ///
 /// You must keep the memory valid until the work is done. It runs on the GPU of `stream`, or else
-/// the current one; `route`, `max_sms`, `timed` and the result are as for `transfer`.
+/// the current one. Memory on other GPUs, `route`, `max_sms`, `timed` and the result are as for `transfer`.
 #[pyfunction]
 #[pyo3(signature = (src_ptrs, dst_ptrs, sizes, stream=None, *, max_sms=None, route="auto", timed=false))]
 pub fn copy_raw<'py>(

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use kvferry::{Device, Error, Ids, Route, Transfer};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
@@ -91,6 +90,9 @@ transfer_function! {
     /// The work is queued on `stream`, by default the current one of PyTorch (of CuPy, for its
     /// arrays), and the arrays may be dropped at once. With pageable memory, or between two pools
     /// on the host with no `stream`, it is done when the call returns.
+    ///
+    /// Between two GPUs, `stream` may be of either, and is by default the destination's. The work
+    /// also follows the other GPU's current stream, which follows it in turn if no `stream` is given.
     transfer(src_blocks, dst_blocks) -> Work = transfer, run
 }
 
@@ -151,9 +153,8 @@ impl Call<'_, '_> {
         if let (Some(from), Some(to)) = (src.gpu, dst.gpu)
             && from != to
         {
-            return Err(PyValueError::new_err(format!(
-                "the source is on GPU {from} and the destination on GPU {to}; put both on one GPU, or go through a pool on the host"
-            )));
+            let given = self.stream.map(|stream| gpu_for(py, Some(stream))).transpose()?;
+            return Ok(given.filter(|&gpu| gpu == from).or(Some(to)));
         }
         let gpu = src.gpu.or(dst.gpu).or(gpu_of_ids);
         if gpu.is_some() || matches!(self.route, Route::Auto | Route::Cpu) {
@@ -186,7 +187,7 @@ impl Call<'_, '_> {
         });
         let (from, to, gpu) = (from?, to?, self.gpu(py, gpu_of_ids)?);
         let mut transfer = (self.describe)(&src.own, &dst.own, from, to);
-        if src.gpu.or(dst.gpu).is_none() {
+        if src.gpu.or(dst.gpu).is_none() || src.gpu.and(dst.gpu).is_some() && src.gpu != dst.gpu {
             transfer = transfer.on(&gpu.map_or(Ok(Device::cpu()), Device::open).map_err(raise)?);
         }
 

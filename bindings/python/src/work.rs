@@ -11,6 +11,7 @@ use crate::errors::raise;
 use crate::plan::{COMPILED_WRITES, index_of_layer};
 use crate::producers::Producers;
 use crate::queue::Queue;
+use crate::transfer::gpu_for;
 
 /// How long a wait goes without looking for Ctrl-C.
 const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
@@ -25,6 +26,8 @@ pub struct Work {
     /// The destination's layers, if it goes layer by layer.
     pub layers: Option<Range<usize>>,
     pub gpu: Option<usize>,
+    /// The other GPUs whose memory it uses.
+    pub peers: Vec<usize>,
     pub producers: Producers,
 }
 
@@ -113,8 +116,12 @@ impl Work {
         hold: impl Fn(&Stream) -> kvferry::Result<()>,
     ) -> PyResult<()> {
         let Some(gpu) = self.gpu else { return Ok(()) };
+        let gpu =
+            if stream.is_some() && !self.peers.is_empty() { gpu_for(py, stream)? } else { gpu };
+        let peers = self.peers.iter().copied().filter(|_| stream.is_none());
         let queue = Queue::new(py, gpu, stream, &self.producers)?;
-        let others = queue.beside.iter().filter(|_| stream.is_none());
+        let queue = queue.with_peers(py, peers, &self.producers)?;
+        let others = queue.others().filter(|_| stream.is_none());
         others.chain([&queue.stream]).try_for_each(hold).map_err(raise)
     }
 }

@@ -22,13 +22,16 @@ def torch():
 @pytest.fixture
 def gpu(request):
     """A GPU to move bytes on: PyTorch's or, with the simulated driver preloaded, its second."""
-    gpu = DriverGpu(1) if IS_SIMULATED else TorchGpu(request.getfixturevalue("torch"))
+    gpu = DriverGpu(1) if IS_SIMULATED else TorchGpu(request.getfixturevalue("torch"), 0)
     yield gpu
     gpu.synchronize()
 
 
 @pytest.fixture
-def other_gpu():
-    if not IS_SIMULATED:
-        pytest.skip("NOT RUN: it needs the simulated driver's two GPUs")
-    return DriverGpu(0)
+def other_gpu(request):
+    if IS_SIMULATED:
+        return DriverGpu(0)
+    torch = request.getfixturevalue("torch")
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NOT RUN: it needs two GPUs")
+    return TorchGpu(torch, 1)

@@ -267,14 +267,12 @@ def test_bad_arguments_for_a_gpu(gpu):
 
 def test_what_belongs_to_another_gpu_is_refused(gpu, other_gpu):
     src, dst, pools = rows(gpu)
-    foreign = other_gpu.array(VALUES)
-    with pytest.raises(ValueError, match="source is on GPU 1 and the destination on GPU 0"):
-        kvferry.transfer(pools[0], kvferry.Pool(foreign, "block dim"), [0], [1])
-    with pytest.raises(ValueError, match="ids belongs to GPU 0, but must belong to GPU 1"):
+    foreign, own, other = other_gpu.array(VALUES), f"GPU {gpu.ordinal}", f"GPU {other_gpu.ordinal}"
+    with pytest.raises(ValueError, match=f"ids belongs to {other}, but must belong to {own}"):
         kvferry.transfer(*pools, other_gpu.array(np.zeros(1, np.int32)), [0])
-    with pytest.raises(ValueError, match="stream is on GPU 0, but must be on GPU 1"):
+    with pytest.raises(ValueError, match=f"stream is on {other}, but must be on {own}"):
         kvferry.transfer(*pools, [0], [0], stream=other_gpu.stream())
-    with pytest.raises(ValueError, match="array 1 of the pool has .* on GPU 0"):
+    with pytest.raises(ValueError, match=f"array 1 of the pool has .* on {other}"):
         kvferry.Pool([src, foreign], "block dim")
     gpu.synchronize()
     assert not dst.any() and (other_gpu.read(foreign) == VALUES).all()

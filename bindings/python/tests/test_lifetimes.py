@@ -92,7 +92,7 @@ def test_a_child_forked_during_a_copy_can_copy():
 
 def test_the_process_ends_cleanly_while_arrays_are_being_released(gpu):
     is_simulated = hasattr(gpu, "driver")
-    make = "DriverGpu(1)" if is_simulated else "TorchGpu(__import__('torch'))"
+    make = "DriverGpu(1)" if is_simulated else "TorchGpu(__import__('torch'), 0)"
     # The slow finaliser makes the background thread meet the end of the interpreter.
     for waits in ("work.wait()", "gpu.stall()"):
         result = run_script(f"""

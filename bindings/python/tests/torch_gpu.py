@@ -7,8 +7,8 @@ import numpy as np
 
 
 class TorchGpu:
-    def __init__(self, torch):
-        self.torch, self.ordinal = torch, torch.cuda.current_device()
+    def __init__(self, torch, ordinal):
+        self.torch, self.ordinal = torch, ordinal
 
     def tensor(self, values):
         """Through bytes, since PyTorch does not know the types of ml_dtypes."""
@@ -19,13 +19,13 @@ class TorchGpu:
         return tensor.view(self.torch.uint8).numpy().view(str(tensor.dtype).removeprefix("torch."))
 
     def array(self, values):
-        return self.tensor(values).cuda()
+        return self.tensor(values).cuda(self.ordinal)
 
     def address(self, array):
         return array.data_ptr()
 
     def allocated_bytes(self):
-        return self.torch.cuda.memory_allocated()
+        return self.torch.cuda.memory_allocated(self.ordinal)
 
     def pinned(self, values):
         tensor = self.tensor(values).pin_memory()
@@ -49,17 +49,17 @@ class TorchGpu:
         return self.numpy(array.cpu())
 
     def stream(self):
-        stream = self.torch.cuda.Stream()
-        stream.wait_stream(self.torch.cuda.current_stream())
+        stream = self.torch.cuda.Stream(self.ordinal)
+        stream.wait_stream(self.torch.cuda.current_stream(self.ordinal))
         return stream
 
     def stall(self, stream=None):
         """Holds the stream back for about a third of a second."""
-        with self.torch.cuda.stream(stream):
+        with self.torch.cuda.device(self.ordinal), self.torch.cuda.stream(stream):
             self.torch.cuda._sleep(600_000_000)
 
     def synchronize(self):
-        self.torch.cuda.synchronize()
+        self.torch.cuda.synchronize(self.ordinal)
 
     @contextmanager
     def capture(self):

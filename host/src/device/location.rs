@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::pointer_info::{Boundaries, PointerInfo, check_addresses};
 use crate::driver::Context;
 use crate::types::memory::Base;
-use crate::types::memory_kind::MemoryKinds;
+use crate::types::memory_kind::{Gpus, MemoryKinds};
 use crate::{Error, Memory, Result};
 
 /// Each costs a driver call for every transfer.
@@ -18,6 +18,7 @@ pub struct Location {
     pub boundaries: Arc<Boundaries>,
     /// Whether it takes in reserved addresses that were not mapped.
     pub has_holes: bool,
+    pub gpus: Gpus,
 }
 
 impl Location {
@@ -28,12 +29,12 @@ impl Location {
     /// Checks all of `parts`. Given a part's number, `name` names it and `axes` gives the extents
     /// and byte strides of what is used of it.
     pub fn of(
-        context: Option<Context>,
+        mut pointers: PointerInfo,
         parts: &[Memory],
         name: impl Fn(usize) -> String,
         axes: impl Fn(usize) -> Vec<(u64, u64)>,
     ) -> Result<(Self, Vec<Base>)> {
-        let (mut pointers, mut kinds) = (PointerInfo::new(context), MemoryKinds::default());
+        let (context, mut kinds) = (pointers.context(), MemoryKinds::default());
         let (mut has_holes, mut bases) = (false, Vec::with_capacity(parts.len()));
         for (index, part) in parts.iter().enumerate() {
             let what = fmt::from_fn(|f| f.write_str(&name(index)));
@@ -51,7 +52,7 @@ impl Location {
                     }
                 }
                 let is_first = kinds == MemoryKinds::default();
-                if !is_first && (kind == MemoryKinds::DEVICE) != (kinds == MemoryKinds::DEVICE) {
+                if !is_first && kind.has(MemoryKinds::DEVICE) != kinds.has(MemoryKinds::DEVICE) {
                     let [found, expected] = [kind, kinds].map(|kind| format!("{kind} memory"));
                     return Err(Error::WrongDevice { what: what.to_string(), found, expected });
                 }
@@ -64,8 +65,13 @@ impl Location {
             let kernel_offset = pointers.kernel_address(address).wrapping_sub(address);
             bases.push(Base { address, kernel_offset });
         }
+        if has_holes && kinds.has(MemoryKinds::PEER) {
+            // What is mapped there later may not be open to this GPU.
+            kinds = kinds.and(MemoryKinds::OUT_OF_REACH);
+        }
         // The planner may join runs of different parts, so every region's ends are boundaries.
-        Ok((Self { kinds, boundaries: Arc::new(pointers.edges()), has_holes }, bases))
+        let boundaries = Arc::new(pointers.edges());
+        Ok((Self { kinds, boundaries, has_holes, gpus: pointers.gpus }, bases))
     }
 }
 

@@ -4,6 +4,7 @@ pub mod buffer;
 mod link;
 pub mod location;
 mod modules;
+pub mod peers;
 pub mod pointer_info;
 pub mod staging_buffers;
 pub mod state;

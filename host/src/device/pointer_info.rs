@@ -1,14 +1,17 @@
 //! Finds out where the memory of some work lies, asking the driver once for each mapping.
 
 use std::borrow::Cow;
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::ops::Range;
 
 use kvferry_kernels::movement::Run;
 
+use super::peers;
 use crate::driver::{Context, Region};
 use crate::error::{check_equal, check_range};
-use crate::types::memory_kind::MemoryKinds;
+use crate::types::memory_kind::{Gpus, MemoryKinds};
 use crate::types::ranges::hull;
 use crate::{Error, Result, Route};
 
@@ -46,11 +49,48 @@ pub struct PointerInfo {
     context: Option<Context>,
     by_start: BTreeMap<u64, Region>,
     boundaries: Boundaries,
+    /// If it takes other GPUs' memory, whether kernels reach each range of that.
+    peers: Option<BTreeMap<(u64, u64), bool>>,
+    /// Those that hold what has been added since this was last taken.
+    pub gpus: Gpus,
 }
 
 impl PointerInfo {
+    /// It refuses the memory of other GPUs.
     pub fn new(context: Option<Context>) -> Self {
-        Self { context, by_start: BTreeMap::new(), boundaries: Boundaries::default() }
+        let (by_start, boundaries, gpus) = Default::default();
+        Self { context, by_start, boundaries, peers: None, gpus }
+    }
+
+    /// It takes the memory of other GPUs too, and enables peer access to them.
+    pub fn across_gpus(context: Option<Context>) -> Self {
+        Self { peers: Some(BTreeMap::new()), ..Self::new(context) }
+    }
+
+    pub fn context(&self) -> Option<Context> {
+        self.context
+    }
+
+    /// The kind of a region on a GPU, in which `address` lies.
+    fn device_kind(
+        &mut self,
+        what: impl Display,
+        context: Context,
+        (gpu, range): (usize, &Range<u64>),
+        address: u64,
+    ) -> Result<MemoryKinds> {
+        self.gpus = self.gpus.and(Gpus::of(gpu));
+        let Some(known) = self.peers.as_mut().filter(|_| gpu != context.ordinal) else {
+            return context.check_owns(what, gpu).map(|()| MemoryKinds::DEVICE);
+        };
+        let is_reached = match known.entry((range.start, range.end)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                *new.insert(peers::has_access(context, gpu)? && context.may_access(address)?)
+            }
+        };
+        let kind = MemoryKinds::DEVICE.and(MemoryKinds::PEER);
+        Ok(if is_reached { kind } else { kind.and(MemoryKinds::OUT_OF_REACH) })
     }
 
     pub fn known(&self, address: u64) -> Option<&Region> {
@@ -62,9 +102,13 @@ impl PointerInfo {
     fn look_up(&mut self, context: Context, address: u64) -> Result<Option<Region>> {
         let mut found = context.region_at(address)?;
         if let Some(region) = found.as_mut().filter(|region| region.is_mapped) {
+            // Each of another GPU's mappings has its own access rights.
+            let is_own = region.gpu.is_none_or(|gpu| gpu == context.ordinal);
             for beside in [region.range.start.wrapping_sub(1), region.range.end] {
                 let is_sibling = |other: &&Region| {
-                    (other.reservation_end, other.gpu) == (region.reservation_end, region.gpu)
+                    is_own
+                        && (other.reservation_end, other.gpu)
+                            == (region.reservation_end, region.gpu)
                 };
                 if let Some(other) = self.known(beside).filter(is_sibling).cloned() {
                     self.by_start.remove(&other.range.start);
@@ -121,9 +165,9 @@ impl PointerInfo {
                     gpu,
                 })
             });
-            let kind = match region {
-                Some(Region { gpu: Some(gpu), .. }) => {
-                    context.check_owns(&what, gpu).map(|()| MemoryKinds::DEVICE)?
+            let kind = match &region {
+                Some(Region { gpu: Some(gpu), range, .. }) => {
+                    self.device_kind(&what, context, (*gpu, range), next)?
                 }
                 Some(Region { kernel_offset: 0, .. }) => MemoryKinds::PINNED,
                 Some(_) => MemoryKinds::PINNED.and(MemoryKinds::TWO_ADDRESSES),
@@ -131,7 +175,7 @@ impl PointerInfo {
             };
             let range = region.as_ref().map_or(next..u64::MAX, |region| region.range.clone());
             if next != start && range.start == next {
-                if kinds.has(MemoryKinds::DEVICE) != (kind == MemoryKinds::DEVICE) {
+                if kinds.has(MemoryKinds::DEVICE) != kind.has(MemoryKinds::DEVICE) {
                     let what = format_args!("the size of {what}, which must fit its allocation,");
                     check_range(what, bytes, 0, next - start)?;
                 }
@@ -162,8 +206,11 @@ impl PointerInfo {
         check_addresses(&what, start, bytes)?;
         let misalignment = format_args!("the address of {what}, modulo {entry_bytes},");
         check_equal(misalignment, (start % entry_bytes) as usize, 0)?;
-        let obstacle = if self.add(&what, start, bytes, gpu)?.has(MemoryKinds::PAGEABLE) {
+        let kinds = self.add(&what, start, bytes, gpu)?;
+        let obstacle = if kinds.has(MemoryKinds::PAGEABLE) {
             "is in pageable memory"
+        } else if kinds.has(MemoryKinds::OUT_OF_REACH) {
+            "is on another GPU, to which there is no peer access"
         } else if !self.is_mapped_whole(start, bytes) {
             "spans registrations that lie apart on the GPU"
         } else {

@@ -104,13 +104,14 @@ impl SharedStaging {
     /// the stream has to wait for if it `may_wait`.
     pub fn take(
         &self,
+        context: Context,
         stream: &Stream,
         wanted: &Wanted,
         may_wait: bool,
     ) -> Result<Option<Turn<'_>>> {
         if wanted.is_pinned {
             let wanted = Wanted { bytes: *wanted.bytes.start()..=PINNED_BUFFER_BYTES, ..*wanted };
-            let turn = fitted(self.pinned.lock(), stream.context, &wanted);
+            let turn = fitted(self.pinned.lock(), context, &wanted);
             return if may_wait { turn.map(Some) } else { unless_full(turn) };
         }
         let is_own = |pair: &StagingBuffers| pair.last_stream == stream.key();
@@ -121,12 +122,12 @@ impl SharedStaging {
             let serves =
                 |pair: &StagingBuffers| Ok(wanted.fits(pair) && (is_own(pair) || pair.is_idle()?));
             if slot.as_ref().map_or(Ok(true), serves)? {
-                turn = unless_full(fitted(slot, stream.context, wanted))?;
+                turn = unless_full(fitted(slot, context, wanted))?;
                 break;
             }
         }
         if turn.is_none() && may_wait {
-            turn = Some(fitted(self.on_device[0].lock(), stream.context, wanted)?);
+            turn = Some(fitted(self.on_device[0].lock(), context, wanted)?);
         }
         turn.iter_mut().for_each(|pair| pair.last_stream = stream.key());
         Ok(turn)

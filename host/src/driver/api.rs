@@ -74,6 +74,9 @@ driver_api! {
         cuDriverGetVersion(version: *mut i32);
         cuGetProcAddress(name: *const c_char, function: *mut *mut c_void, version: i32, flags: u64);
         cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32);
+        cuDevicePrimaryCtxGetState(device: i32, flags: *mut u32, is_active: *mut i32);
+        cuDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32);
+        cuCtxEnablePeerAccess(peer: Handle, flags: u32);
         cuCtxGetCurrent(context: *mut Handle);
         cuCtxGetDevice(device: *mut i32);
         cuCtxSynchronize();
@@ -89,6 +92,7 @@ driver_api! {
         cuPointerGetAttributes(count: u32, names: *const u32, values: *const *mut c_void, address: u64);
         cuMemsetD8Async(address: u64, value: u8, bytes: usize, stream: Handle);
         cuMemcpyAsync(dst: u64, src: u64, bytes: usize, stream: Handle);
+        cuMemcpyPeerAsync(dst: u64, dst_context: Handle, src: u64, src_context: Handle, bytes: usize, stream: Handle);
         cuMemcpy2DAsync_v2(copy: *const c_void, stream: Handle);
 
         cuStreamCreateWithPriority(stream: *mut Handle, flags: u32, priority: i32);

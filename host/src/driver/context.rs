@@ -32,7 +32,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 /// Retained until the process ends, as the CUDA runtime does, so it outlives every handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Context {
-    raw: Handle,
+    pub(super) raw: Handle,
     pub ordinal: usize,
 }
 

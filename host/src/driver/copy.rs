@@ -5,10 +5,10 @@ use std::sync::OnceLock;
 
 use kvferry_kernels::movement::Run;
 
-use super::Stream;
 use super::api::{self, Handle};
+use super::{Stream, is_switched_on};
+use crate::Result;
 use crate::types::launch::Rows;
-use crate::{Error, Result};
 
 /// The signature of CUDA 12.8. Version 13 dropped an argument, but still serves this one.
 type BatchCopy = unsafe extern "C" fn(
@@ -38,12 +38,7 @@ fn batch_copy() -> Option<BatchCopy> {
 
 /// Some drivers crash in the batch call, so the environment can turn it off.
 pub fn allows_batch_copy() -> Result<bool> {
-    const SWITCH: &str = "KVFERRY_BATCH_COPY";
-    match std::env::var_os(SWITCH).unwrap_or_default() {
-        value if value.is_empty() || value == "1" => Ok(true),
-        value if value == "0" => Ok(false),
-        value => Err(Error::invalid(SWITCH, format_args!("`{}`", value.display()), "0 or 1")),
-    }
+    is_switched_on("KVFERRY_BATCH_COPY")
 }
 
 pub fn has_batch_copy() -> bool {

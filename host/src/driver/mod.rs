@@ -14,6 +14,7 @@ mod info;
 mod memory;
 mod module;
 mod node;
+mod peer;
 mod stream;
 mod tensor_map;
 
@@ -28,3 +29,12 @@ pub use memory::{DeviceMemory, HostMemory, Region};
 pub use module::{Call, Function};
 pub use node::Node;
 pub use stream::Stream;
+
+/// Reads a variable of the environment that can turn off a feature of the driver's.
+fn is_switched_on(name: &str) -> crate::Result<bool> {
+    match std::env::var_os(name).unwrap_or_default() {
+        value if value.is_empty() || value == "1" => Ok(true),
+        value if value == "0" => Ok(false),
+        value => Err(crate::Error::invalid(name, format_args!("`{}`", value.display()), "0 or 1")),
+    }
+}

@@ -76,6 +76,13 @@ impl Stream {
         self.wait_for_own(event)
     }
 
+    /// Holds later work back until what is now on `other`, which may be another GPU's, is done. The
+    /// host does not wait.
+    pub fn wait_stream(&self, other: &Self) -> Result<()> {
+        let event = Event::new(other.context, false)?;
+        other.record(&event).and_then(|()| self.wait(&event))
+    }
+
     /// [`wait`](Self::wait), for an event that only this library records.
     pub(crate) fn wait_for_own(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
@@ -89,6 +96,10 @@ impl Stream {
 
     /// Holds later work back until what is now on `other` is done.
     pub(crate) fn follow(&self, other: &Self, through: &Event) -> Result<()> {
+        // A stream can record only an event of its own GPU.
+        let is_foreign = through.context != other.context;
+        let own = is_foreign.then(|| Event::reused(other.context, false)).transpose()?;
+        let through = own.as_ref().unwrap_or(through);
         other.record(through)?;
         self.wait_for_own(through)
     }

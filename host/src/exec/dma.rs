@@ -5,7 +5,7 @@ use kvferry_kernels::movement::Run;
 use super::executor::Queue;
 use super::runs::{RunSequence, Runs};
 use crate::device::location::Location;
-use crate::device::pointer_info;
+use crate::device::{peers, pointer_info};
 use crate::driver::{Executable, INVALID_VALUE, NOT_SUPPORTED};
 use crate::tuning::{
     BATCH_GROWTH, BATCH_RUNS, FIRST_BATCH_BYTES, FIRST_BATCH_RUNS, HOST_ALIGNMENT,
@@ -76,11 +76,18 @@ impl Dma<'_> {
         match (self.route, queue.run.gpu.hardware().batch_obstacle(kinds).or(obstacle)) {
             (Route::Batch, Some(obstacle)) => Err(Error::unavailable(Route::Batch, obstacle)),
             (Route::Pitched, _) => Ok(Route::Pitched),
+            (Route::CopyEngine | Route::BatchOrLoop, _) if self.lacks_peer_access() => {
+                Ok(Route::Loop)
+            }
             (Route::CopyEngine, _) if are_rows => Ok(Route::Pitched),
             (Route::Loop, _) | (_, Some(_)) => Ok(Route::Loop),
             (Route::CopyEngine, None) if runs.sequence.count() == 1 => Ok(Route::Loop),
             _ => Ok(Route::Batch),
         }
+    }
+
+    fn lacks_peer_access(&self) -> bool {
+        self.sides.iter().any(|side| side.kinds.has(MemoryKinds::OUT_OF_REACH))
     }
 
     fn split(&self, run: Run, visitor: impl FnMut(Run)) {
@@ -109,8 +116,9 @@ impl Dma<'_> {
                 result => return result,
             }
         }
+        let copy = if self.lacks_peer_access() { peers::copy } else { Stream::copy };
         // SAFETY: the same contract.
-        runs.try_for_each(|run| unsafe { stream.copy(run) })
+        runs.try_for_each(|run| unsafe { copy(stream, run) })
     }
 
     /// # Safety

@@ -1,5 +1,6 @@
 //! Runs planned work of any kind: on a stream, in a scope or in a graph.
 
+pub mod between_gpus;
 mod claim;
 pub mod compute;
 pub mod cpu;

@@ -9,7 +9,7 @@ use super::executor::Executor;
 use super::faults::{Report, WorkLog, Written};
 use crate::error::check_range;
 use crate::types::launch::Grid;
-use crate::types::memory_kind::MemoryKinds;
+use crate::types::memory_kind::{Gpus, MemoryKinds};
 use crate::{Codec, Device, Error, Memory, Result, Route, Side};
 
 /// What a plan knows about its work.
@@ -18,6 +18,8 @@ pub struct Summary {
     pub route: Route,
     pub reason: &'static str,
     pub kinds: [MemoryKinds; 2],
+    /// Those that are known to hold its memory, if it is a copy.
+    pub gpus: Gpus,
     pub bytes: u64,
     pub runs: u64,
     /// The bytes and the runs of each layer, if it goes layer by layer.
@@ -77,6 +79,12 @@ impl Plan<'_> {
     /// The device that does the work.
     pub fn device(&self) -> &Device {
         &self.bound.device
+    }
+
+    /// The ordinals of the other GPUs whose memory it reads or writes, as far as the host knows.
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        let own = self.device().info().map(|info| info.ordinal);
+        self.bound.summary.gpus.iter().filter(move |&gpu| Some(gpu) != own)
     }
 
     /// Makes each [`Work`](crate::Work) of this plan take its time, which costs the host about

@@ -100,6 +100,16 @@ impl<'env> Scope<'_, 'env> {
         self.start(plan, &[])
     }
 
+    /// Queues a plan between two GPUs as if it were on `other`, a stream of the other GPU, too. It follows
+    /// the work so far on both streams, and both streams' later work follows it.
+    pub fn enqueue_between(&self, plan: &Plan<'env>, other: &Stream) -> Result<Route> {
+        if other.is_capturing()? {
+            return Err(Error::Capturing);
+        }
+        self.stream().wait_stream(other)?;
+        then_wait(|| self.enqueue(plan), || other.wait_stream(self.stream))
+    }
+
     /// Queues `plan`, and gives its [`Work`].
     pub fn submit(&self, plan: &Plan<'env>) -> Result<Work> {
         // SAFETY: the memory is borrowed for `'env`, and the scope waits before that ends.

@@ -11,6 +11,7 @@ use super::kernels::Kernels;
 use super::runs::Runs;
 use crate::device::location::Location;
 use crate::device::staging_buffers::{Buffer, StagingBuffers, Wanted, unless_full};
+use crate::device::state::Gpu;
 use crate::driver::then_wait;
 use crate::tuning::GRAPH_BUFFER_BYTES;
 use crate::types::launch::Launch;
@@ -19,7 +20,9 @@ use crate::{Result, Route, Side};
 /// How some work is staged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Staging {
+    /// The side that no kernel touches. Between two GPUs, it is the other GPU's.
     pub host_side: Side,
+    pub is_between_gpus: bool,
     /// The most that a chunk may have.
     pub buffer_bytes: u64,
     /// Whether the buffers are pinned memory, with CPU threads in place of the DMAs.
@@ -60,7 +63,8 @@ pub trait Chunks: Send + Sync {
 pub struct Staged {
     pub staging: Staging,
     pub chunks: Box<dyn Chunks>,
-    /// The chunks' kernels and their tables.
+    /// The chunks' kernels with their tables, and the GPU that runs them.
+    pub gpu: Gpu,
     pub kernels: Kernels,
     pub host: Location,
 }
@@ -72,7 +76,7 @@ impl Staged {
     /// # Safety
     /// The memory that was planned for is valid until the work is done.
     pub unsafe fn enqueue(&self, queue: &Queue, is_another_route: bool) -> Result<bool> {
-        let (Staging { buffer_bytes, uses_cpu, .. }, gpu) = (self.staging, queue.run.gpu);
+        let (Staging { buffer_bytes, uses_cpu, .. }, gpu) = (self.staging, self.gpu);
         let most = match queue.run.is_capturing {
             true => self.chunks.buffer_bytes(GRAPH_BUFFER_BYTES.min(buffer_bytes)),
             false => buffer_bytes,
@@ -93,7 +97,8 @@ impl Staged {
             // This comes first, so that no other caller waits for this stream's earlier work.
             queue.stream.synchronize()?;
         }
-        let turn = gpu.shared.staging.take(queue.stream, &wanted, !is_another_route)?;
+        let turn =
+            gpu.shared.staging.take(gpu.context(), queue.stream, &wanted, !is_another_route)?;
         turn.map_or(Ok(false), |buffers| run(&buffers).map(|()| true))
     }
 
@@ -117,7 +122,7 @@ impl Staged {
 
     /// # Safety
     /// The buffer is the chunk's alone, and the pool's memory is valid, until the kernels are done.
-    unsafe fn launch(
+    pub(super) unsafe fn launch(
         &self,
         queue: &Queue,
         chunk: &Chunk,

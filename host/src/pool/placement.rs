@@ -8,10 +8,12 @@ use super::component::Component;
 use super::geometry::Geometry;
 use super::views::{View, Views};
 use crate::device::location::{Location, Probes};
+use crate::device::peers;
+use crate::device::pointer_info::PointerInfo;
 use crate::device::table_pool::Block;
 use crate::driver::Context;
 use crate::types::memory::Base;
-use crate::types::memory_kind::MemoryKinds;
+use crate::types::memory_kind::{Gpus, MemoryKinds};
 use crate::{Axis, Device, Memory, Result, Shape};
 
 /// The addresses of this many parts travel with each plan, which saves the pool an allocation.
@@ -43,8 +45,7 @@ impl Placement {
                 .chain([(shape.element_bytes as u64, 1)])
                 .collect()
         };
-        let (location, bases) =
-            Location::of(context, &parts, |part| format!("part {part} of the pool"), axes)?;
+        let (location, bases) = Location::of(PointerInfo::new(context), &parts, name_part, axes)?;
 
         let (mut bases, mut views, mut tables) = (bases.into_iter(), Vec::new(), Vec::new());
         for &Component { member, origin, whole, ref layout, ref parts, .. } in components {
@@ -59,9 +60,36 @@ impl Placement {
         let probes = Probes::new(context, &parts, &location)?;
         Ok(Arc::new(Self { context, views, location, probes, tables }))
     }
+
+    /// A pool that lies on the GPU of `owner`, as that of `context` sees it.
+    fn as_peer(
+        &self,
+        [owner, context]: [Context; 2],
+        components: &[Component],
+    ) -> Result<Arc<Self>> {
+        let parts = Vec::from_iter(components.iter().flat_map(|each| &each.parts).copied());
+        let pointers = PointerInfo::across_gpus(Some(context));
+        let (found, _) = Location::of(pointers, &parts, name_part, |_| Vec::new())?;
+        let mut kinds = found.kinds.and(MemoryKinds::PEER);
+        // The driver names no GPU for managed or unmapped addresses, but the tables are the owner's.
+        if found.has_holes || !peers::has_access(context, owner.ordinal)? {
+            kinds = kinds.and(MemoryKinds::OUT_OF_REACH);
+        }
+        Ok(Arc::new(Self {
+            context: Some(context),
+            views: self.views.clone(),
+            location: Location { kinds, gpus: Gpus::of(owner.ordinal), ..found },
+            probes: Probes::default(),
+            tables: self.tables.clone(),
+        }))
+    }
 }
 
-/// A pool's placements. Host memory has one for each GPU that has used it.
+fn name_part(part: usize) -> String {
+    format!("part {part} of the pool")
+}
+
+/// A pool's placements. It has one for each GPU that has used it.
 pub struct Placements {
     pub first: Arc<Placement>,
     /// For other GPUs, and in place of the first once memory has been registered or unregistered.
@@ -86,7 +114,12 @@ impl Placements {
         {
             return Ok(known);
         }
-        let new = Placement::new(device, &first.views.members, components)?;
+        let new = match first.context.zip(context) {
+            Some(contexts) if first.location.kinds.has(MemoryKinds::DEVICE) => {
+                first.as_peer(contexts.into(), components)?
+            }
+            _ => Placement::new(device, &first.views.members, components)?,
+        };
         let mut later = self.later.write();
         later.retain(|each| each.context != context);
         Ok(later.push_mut(new).clone())

@@ -13,6 +13,7 @@ pub const MAX_VIEWS: usize = 1 << 12;
 /// An index for each axis.
 pub type Position = [usize; 6];
 
+#[derive(Clone)]
 pub struct View {
     /// Which of the pools that were joined it belongs to.
     pub member: usize,
@@ -31,6 +32,7 @@ impl View {
     }
 }
 
+#[derive(Clone)]
 pub struct Views {
     /// The shape of each pool that was joined.
     pub members: Vec<Shape>,

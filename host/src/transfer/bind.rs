@@ -11,14 +11,17 @@ use super::jobs::Job;
 use super::route::{Choice, Moment, Traffic, choose};
 use crate::device::location::Location;
 use crate::device::pointer_info::PointerInfo;
+use crate::device::state::Gpu;
 use crate::device::table_pool::Block;
+use crate::exec::between_gpus::BetweenGpus;
 use crate::exec::dma::Dma;
 use crate::exec::executor::{Executor, Queue};
 use crate::exec::faults::Written;
 use crate::exec::kernels::{Kernels, Launcher};
 use crate::exec::plan::Summary;
 use crate::exec::staged::{Staged, Staging};
-use crate::{Device, Options, Plan, Result, Route, Side, WorkLog};
+use crate::types::memory_kind::MemoryKinds;
+use crate::{Device, Error, Options, Plan, Result, Route, Side, WorkLog};
 
 /// What a job moves between. Work on raw addresses has only the first.
 #[derive(Default)]
@@ -30,6 +33,14 @@ pub struct Ends {
     pub written: Option<Written>,
     /// Present if the work might do without a kernel once its ids were on the host.
     pub fetch: Option<Fetch>,
+}
+
+impl Ends {
+    /// The GPUs of the two sides, if each lies on just one and they differ.
+    fn two_gpus(&self) -> Option<[usize; 2]> {
+        let [src, dst] = self.sides.each_ref().map(|side| side.gpus.only());
+        Some([src?, dst?]).filter(|_| src != dst)
+    }
 }
 
 impl From<[Location; 2]> for Ends {
@@ -47,7 +58,9 @@ pub fn bind<'a>(
     // 1. Choose a route.
     options.check()?;
     let hardware = device.hardware();
-    let traffic = job.traffic().with_staging(options, hardware, |staging| job.staged_cost(staging));
+    let gpus = ends.two_gpus();
+    let traffic = Traffic { is_between_two_gpus: gpus.is_some(), ..job.traffic() };
+    let traffic = traffic.with_staging(options, hardware, |staging| job.staged_cost(staging));
     let choice = choose(options, &traffic, hardware, Moment::default())?;
     for side in Side::BOTH {
         if ends.sides[side].has_holes && !traffic.has_device_tables {
@@ -64,6 +77,7 @@ pub fn bind<'a>(
         runs: traffic.direct.runs,
         layers: job.layer_sizes(),
         codec: traffic.codec,
+        gpus: ends.sides[0].gpus.and(ends.sides[1].gpus),
         report: job.report(),
         written: ends.written.take(),
         pools: std::mem::take(&mut ends.logs),
@@ -71,7 +85,7 @@ pub fn bind<'a>(
     };
 
     // 2. Load the kernels that its first layer needs. Other routes' are loaded when a run takes them.
-    let router = Router {
+    let mut router = Router {
         device: device.clone(),
         job: Arc::new(job),
         options: options.clone(),
@@ -80,7 +94,12 @@ pub fn bind<'a>(
         ends,
         kernels: OnceLock::new(),
         staged: Mutex::default(),
+        between_gpus: None,
     };
+    if let Some((staging, gpus)) = choice.staging.zip(gpus) {
+        router.between_gpus = Some(router.stage_between(gpus, staging)?);
+        return Ok(Plan::new(device, summary, router));
+    }
     if let Some(Staging { uses_cpu: false, buffer_bytes, .. }) = choice.staging {
         device.gpu()?.shared.staging.resize(buffer_bytes)?;
     }
@@ -102,7 +121,9 @@ fn mapped_regions(
     traffic: &Traffic,
     side: Side,
 ) -> Result<PointerInfo> {
-    let (mut pointers, mut result) = (PointerInfo::new(device.context()), Ok(()));
+    let is_peer = traffic.kinds[side].has(MemoryKinds::PEER);
+    let pointers = if is_peer { PointerInfo::across_gpus } else { PointerInfo::new };
+    let (mut pointers, mut result) = (pointers(device.context()), Ok(()));
     for runs in (0..traffic.layers.unwrap_or(1)).flat_map(|layer| job.runs(Route::Cpu, layer)) {
         runs.sequence.visit(0..runs.sequence.bytes(), &mut |run| {
             let (what, start) = (format_args!("the {side}"), [run.src, run.dst][side]);
@@ -123,6 +144,8 @@ struct Router {
     ends: Ends,
     kernels: OnceLock<Kernels>,
     staged: Mutex<Vec<Arc<Staged>>>,
+    /// Present if it is staged from one GPU to another.
+    between_gpus: Option<BetweenGpus>,
 }
 
 impl Router {
@@ -140,14 +163,33 @@ impl Router {
     }
 
     fn staged(&self, staging: Staging) -> Result<Arc<Staged>> {
-        let (gpu, mut known) = (self.device.gpu()?, self.staged.lock());
+        let mut known = self.staged.lock();
         if let Some(staged) = known.iter().find(|staged| staged.staging == staging) {
             return Ok(staged.clone());
         }
+        Ok(known.push_mut(Arc::new(self.stage(self.device.gpu()?, staging)?)).clone())
+    }
+
+    /// `gpu` runs the kernels.
+    fn stage(&self, gpu: Gpu, staging: Staging) -> Result<Staged> {
         let (chunks, program) = self.job.chunks(staging, gpu.hardware(), self.options.max_sms)?;
         let kernels = Kernels::new(gpu, program, Launcher::Node)?;
         let host = self.ends.sides[staging.host_side].clone();
-        Ok(known.push_mut(Arc::new(Staged { staging, chunks, kernels, host })).clone())
+        Ok(Staged { staging, chunks, gpu, kernels, host })
+    }
+
+    /// Each GPU's kernels see the other side as the host. A packed pool needs none, since its blocks are long.
+    fn stage_between(&self, gpus: [usize; 2], staging: Staging) -> Result<BetweenGpus> {
+        let [gather, scatter] = Side::BOTH.map(|side| {
+            let is_packed = self.traffic.codec.is_some_and(|(_, packed)| packed == side);
+            let stage = || {
+                let gpu = Gpu::open(gpus[side], !self.device.gpu()?.is_tuned)?;
+                gpu.shared.staging.resize(staging.buffer_bytes)?;
+                self.stage(gpu, Staging { host_side: side.other(), ..staging })
+            };
+            (!is_packed).then(stage).transpose()
+        });
+        Ok(BetweenGpus([gather?, scatter?]))
     }
 
     fn choose(&self, moment: Moment) -> Result<Choice> {
@@ -235,6 +277,13 @@ impl Executor for Router {
         }
         self.ends.tables.iter().for_each(|table| queue.keep(table.clone()));
         let run = queue.run;
+        if run.is_capturing && (self.between_gpus.is_some() || self.traffic.lacks_peer_access()) {
+            let why = "a graph can copy from one GPU to another only by peer access";
+            return Err(Error::unavailable(self.planned, why));
+        } else if let Some(staged) = &self.between_gpus {
+            // SAFETY: the same contract.
+            return unsafe { staged.enqueue(queue) }.map(|()| Route::Staged);
+        }
         let moment = Moment {
             is_capturing: run.is_capturing,
             is_one_layer: run.is_one_layer,

@@ -122,7 +122,7 @@ impl<'a> Transfer<'a> {
     }
 
     /// Has `device` do it. By default that is the GPU that holds a pool or, if both are on the host,
-    /// a GPU that one was made with.
+    /// a GPU that one was made with. Between two GPUs it is the destination's, and may be either.
     pub fn on(self, device: &Device) -> Self {
         Self { device: Some(device.clone()), ..self }
     }
@@ -131,13 +131,20 @@ impl<'a> Transfer<'a> {
     pub fn plan(mut self, options: &Options) -> Result<Plan<'a>> {
         // 1. Check what every transfer must meet.
         let (device, [src, dst]) = (self.device(), &self.pools);
+        let (gpu, gpus) = (device.info().map(|info| info.ordinal), [src.gpu(), dst.gpu()]);
+        let is_between_gpus = gpus[0] != gpus[1] && !gpus.contains(&None) && gpus.contains(&gpu);
+        let pointers = if is_between_gpus { PointerInfo::across_gpus } else { PointerInfo::new };
         for (side, pool) in Side::BOTH.into_iter().zip(&self.pools) {
-            pool.check_is_on(
-                format_args!("the {side} pool"),
-                device.info().map(|info| info.ordinal),
-            )?;
+            if !is_between_gpus {
+                pool.check_is_on(format_args!("the {side} pool"), gpu)?;
+            }
             let what = format_args!("the table of {side} {}s", self.request.unit.noun());
-            locate_ids(&device, what, &mut self.request.ids[side], self.device_ids[side])?;
+            locate_ids(
+                pointers(device.context()),
+                what,
+                &mut self.request.ids[side],
+                self.device_ids[side],
+            )?;
         }
         if !dst.inner.is_writable {
             return Err(Error::ReadOnly { what: "the destination pool".into() });
@@ -168,7 +175,7 @@ impl<'a> Transfer<'a> {
                 request,
             )?;
             let plan = bind(&device, job, Ends { written: self.written(), ..ends }, options)?;
-            let gpu = device.info().filter(|_| plan.route() != Route::Cpu).map(|info| info.ordinal);
+            let gpu = gpu.filter(|_| plan.route() != Route::Cpu);
             return dst.hand_spill_area_to(gpu).map(|()| plan);
         }
         let job = Strided::between(views, kinds, request)?;
@@ -180,10 +187,8 @@ impl<'a> Transfer<'a> {
     fn device(&self) -> Device {
         let [src, dst] = &self.pools;
         let rank = |pool: &Pool| (pool.is_on_device(), pool.device().info().is_some());
-        self.device
-            .as_ref()
-            .unwrap_or(if rank(src) >= rank(dst) { src.device() } else { dst.device() })
-            .clone()
+        let is_source = rank(src) > rank(dst) || rank(src) == rank(dst) && src.gpu() == dst.gpu();
+        self.device.as_ref().unwrap_or(if is_source { src.device() } else { dst.device() }).clone()
     }
 
     /// The blocks that it writes, if they are packed. Its ids have been checked.
@@ -214,7 +219,7 @@ impl<'a> Transfer<'a> {
 
 /// Checks ids that lie in `memory`, and gives them the address that kernels use.
 pub(super) fn locate_ids(
-    device: &Device,
+    mut pointers: PointerInfo,
     what: impl Display,
     ids: &mut IdList,
     memory: Option<Memory>,
@@ -226,7 +231,6 @@ pub(super) fn locate_ids(
             0,
         )?;
         if *count != 0 {
-            let mut pointers = PointerInfo::new(device.context());
             *address =
                 pointers.add_table(what, *address, *count, (*id_bytes).into(), memory.gpu())?;
         }
@@ -242,14 +246,15 @@ impl Device {
     ///
     /// # Safety
     /// Whenever the plan runs, the tables are valid, every part is device or pinned memory at the
-    /// address that kernels use, and no destination part overlaps another part.
+    /// address that kernels use, and no destination part overlaps another part. There is peer access
+    /// to any part on another GPU, which this call enables where it can.
     pub unsafe fn plan_permute_device_tables(
         &self,
         src: (&Layout, *const *const u8),
         dst: (&Layout, *const *mut u8),
         options: &Options,
     ) -> Result<Plan<'static>> {
-        let mut pointers = PointerInfo::new(self.context());
+        let mut pointers = self.pointers_for_tables()?;
         let mut geometry = |side: Side, layout: &Layout, table: u64| {
             let table = match layout.parts().min(layout.part_bytes()) {
                 0 => table,

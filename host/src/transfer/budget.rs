@@ -6,6 +6,7 @@ use kvferry_kernels::movement::{LINE_BYTES, MAX_SEGMENTS, MAX_THREADS, Run, Tili
 
 use crate::error::check_range;
 use crate::exec::program::Program;
+use crate::tuning::PEER_SMS;
 use crate::types::launch::{Grid, Hardware};
 use crate::types::memory_kind::MemoryKinds;
 use crate::{Result, Side};
@@ -111,6 +112,7 @@ impl Budget {
         match max_sms {
             Some(sms) => budget.with_sms(sms),
             None if crosses_link => budget.filling_link(link_sms),
+            None if src.and(dst).has(MemoryKinds::PEER) => budget.with_sms(PEER_SMS),
             None => budget,
         }
     }

@@ -8,6 +8,7 @@ use super::bind::{Ends, bind};
 use super::jobs::pairs::table::{self, PoolOfPairs};
 use super::jobs::pairs::{self, Listed, OnDevice};
 use crate::device::location::Location;
+use crate::device::peers;
 use crate::device::pointer_info::PointerInfo;
 use crate::error::{check_equal, check_range};
 use crate::types::ids::MAX_PAIRS;
@@ -29,7 +30,7 @@ pub enum Sizes<Table> {
 impl Device {
     /// Plans a copy from the first to the second of each pair, which have the same length.
     ///
-    /// Pairs may differ in size, alignment and direction. They are copied in no order, so no
+    /// Pairs may differ in size, alignment and direction, and lie on any GPUs. They are copied in no order, so no
     /// destination may overlap another destination or any source.
     pub fn plan_copy<'a>(
         &self,
@@ -113,7 +114,8 @@ impl Device {
     ///
     /// # Safety
     /// Whenever the plan runs, the tables are valid, every range in them is device or pinned
-    /// memory at the address that kernels use, and no destination overlaps another range.
+    /// memory at the address that kernels use, and no destination overlaps another range. There is
+    /// peer access to any range on another GPU, which this call enables where it can.
     pub unsafe fn plan_copy_device_tables(
         &self,
         sources: *const *const u8,
@@ -126,7 +128,7 @@ impl Device {
         let mut job = OnDevice { tables: [0; 2], sizes: Sizes::Same(0), count: 0 };
         if count != 0 && !matches!(sizes, Sizes::Same(0)) {
             check_range("the number of pairs", count, 0, MAX_PAIRS)?;
-            let mut pointers = PointerInfo::new(self.context());
+            let mut pointers = self.pointers_for_tables()?;
             let mut table = |of, start| {
                 pointers.add_table(format_args!("the table of {of}"), start, count, 8, None)
             };
@@ -142,6 +144,12 @@ impl Device {
             job = OnDevice { tables, sizes, count };
         }
         bind(self, job, Ends::default(), options)
+    }
+
+    /// Checks tables that a kernel will read. They, and what they list, may lie on other GPUs.
+    pub(super) fn pointers_for_tables(&self) -> Result<PointerInfo> {
+        self.context().map_or(Ok(()), peers::enable_access_to_active)?;
+        Ok(PointerInfo::across_gpus(self.context()))
     }
 
     /// Copies `memory` into a new vector, and waits for that.
@@ -214,8 +222,8 @@ impl Device {
         options: &Options,
     ) -> Result<Plan<'a>> {
         pairs::check(&runs)?;
-        let (mut pointers, mut kinds) =
-            (PointerInfo::new(self.context()), [MemoryKinds::default(); 2]);
+        let mut pointers = PointerInfo::across_gpus(self.context());
+        let mut sides = <[Location; 2]>::default();
         for (index, run) in runs.iter().enumerate().filter(|(_, run)| run.bytes != 0) {
             for (side, start) in Side::BOTH.into_iter().zip([run.src, run.dst]) {
                 let gpu = gpus.get(index).and_then(|gpus| Some(gpus[side]? as usize));
@@ -225,12 +233,13 @@ impl Device {
                     run.bytes,
                     gpu,
                 )?;
-                kinds[side] = kinds[side].and(kind);
+                let Location { kinds, gpus, .. } = &mut sides[side];
+                (*kinds, *gpus) = (kinds.and(kind), gpus.and(std::mem::take(&mut pointers.gpus)));
             }
         }
         let boundaries = Arc::new(pointers.edges());
-        let sides =
-            kinds.map(|kinds| Location { kinds, boundaries: boundaries.clone(), has_holes: false });
+        sides.iter_mut().for_each(|side| side.boundaries = boundaries.clone());
+        let kinds = sides.each_ref().map(|side| side.kinds);
         bind(self, Listed::new(runs, kinds, pointers, options.route), sides.into(), options)
     }
 }

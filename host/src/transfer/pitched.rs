@@ -4,6 +4,7 @@ use super::bind::bind;
 use super::jobs::strided::Strided;
 use super::jobs::strided::copy::{CopySide, Loop, Stride, StridedCopy};
 use crate::device::location::Location;
+use crate::device::pointer_info::PointerInfo;
 use crate::error::check_range;
 use crate::types::ranges::intersect;
 use crate::{Device, Error, Memory, Options, Plan, Result, Side};
@@ -69,7 +70,7 @@ impl Device {
         )?;
         let axes = |_| vec![(rows as u64, pitch as u64), (width as u64, 1)];
         let (location, bases) = Location::of(
-            self.context(),
+            PointerInfo::across_gpus(self.context()),
             &[memory.slice(..span)?],
             |_| format!("the {side}"),
             axes,

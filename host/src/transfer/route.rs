@@ -9,7 +9,8 @@ use crate::{Codec, Error, Options, Result, Route, Side};
 pub const DEVICE_TABLES: &str = "only a kernel can read tables on the device";
 pub const IN_PLACE: &str =
     "it reads every source before it overwrites any, as only a kernel or the CPU can";
-pub const NOT_STAGED: &str = "it serves copies between the host and the device, in pieces of at most a quarter of staging_bytes";
+pub const NOT_STAGED: &str = "it serves copies between the host and a GPU or between two GPUs, in pieces of at most a quarter of staging_bytes";
+pub const NO_PEER_ACCESS: &str = "there is no peer access to the other GPU's memory";
 
 /// What some work costs the copy engines.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +33,8 @@ pub struct Traffic {
     /// Whether only a kernel can find some of its addresses.
     pub has_device_tables: bool,
     pub is_in_place: bool,
+    /// Whether all of the source lies on one GPU, and all of the destination on another.
+    pub is_between_two_gpus: bool,
     /// The codec and its side, if it packs or unpacks.
     pub codec: Option<(Codec, Side)>,
     /// Why no kernel can serve, if there is a reason beside pageable memory.
@@ -87,6 +90,7 @@ impl Traffic {
             layers: None,
             has_device_tables: false,
             is_in_place: false,
+            is_between_two_gpus: false,
             codec: None,
             kernel_obstacle: None,
             staged: Err(NOT_STAGED),
@@ -96,6 +100,10 @@ impl Traffic {
 
     fn has(&self, kind: MemoryKinds) -> bool {
         self.kinds[0].and(self.kinds[1]).has(kind)
+    }
+
+    pub fn lacks_peer_access(&self) -> bool {
+        self.has(MemoryKinds::OUT_OF_REACH)
     }
 
     fn can_batch(&self, hardware: Hardware) -> bool {
@@ -121,18 +129,21 @@ impl Traffic {
             if self.codec.is_some() { SMALL_STAGED_PACKED_TOTAL } else { SMALL_STAGED_TOTAL };
         let is_pageable = self.has(MemoryKinds::PAGEABLE);
         let is_candidate = match options.route {
+            Route::Auto if self.is_between_two_gpus => self.lacks_peer_access(),
             Route::Auto => self.direct.bytes >= least || is_pageable,
             route => route == Route::Staged,
         };
         let (Some(staging), Some(hardware)) = (self.staging(options), hardware) else {
             return self;
         };
-        if is_candidate && self.direct.runs != 0 {
+        if staging.is_between_gpus && self.has_device_tables {
+            self.staged = Err("to gather, copy and scatter needs the ids on the host");
+        } else if is_candidate && self.direct.runs != 0 {
             self.staged = cost(staging).map(|cost| self.realistic(cost));
         }
         if let Some(stages) = self
             .best_stages(staging.buffer_bytes)
-            .filter(|_| options.route == Route::Auto && !is_pageable)
+            .filter(|_| options.route == Route::Auto && !is_pageable && !staging.is_between_gpus)
         {
             let is_fast = |cost: DmaCost| {
                 cost.run_bytes() >= MIN_RUN_OF_STAGE
@@ -145,9 +156,19 @@ impl Traffic {
     }
 
     fn staging(&self, options: &Options) -> Option<Staging> {
-        let host_side = Link::between(self.kinds).host_side()?;
-        let buffer_bytes = options.staging_buffer_bytes();
-        Some(Staging { host_side, buffer_bytes, uses_cpu: false, stages: Stages::SINGLE_LAYERS })
+        let host_side = match Link::between(self.kinds) {
+            Link::Peer if self.is_between_two_gpus => {
+                self.codec.map_or(Side::Destination, |(_, packed_side)| packed_side)
+            }
+            link => link.host_side()?,
+        };
+        Some(Staging {
+            host_side,
+            is_between_gpus: self.is_between_two_gpus,
+            buffer_bytes: options.staging_buffer_bytes(),
+            uses_cpu: false,
+            stages: Stages::SINGLE_LAYERS,
+        })
     }
 
     /// A model starts once the host has queued every stage, and then trails by one stage. More stages
@@ -215,6 +236,7 @@ impl Traffic {
             (Route::Kernel, _) if self.has(MemoryKinds::PAGEABLE) => {
                 Some("no kernel can reach pageable memory; pin or register it")
             }
+            (Route::Kernel, _) if self.lacks_peer_access() => Some(NO_PEER_ACCESS),
             (Route::Kernel, _) => self.kernel_obstacle,
             (Route::Staged, _) => self.kernel_obstacle.or(self.staged.err().filter(|_| runs != 0)),
             _ if self.dma_obstacle().is_some() => self.dma_obstacle(),
@@ -243,9 +265,12 @@ pub fn choose(
         (Route::Auto, Some(hardware))
             if traffic.has_device_tables || traffic.direct.runs != 0 && !is_on_host =>
         {
-            match traffic.has(MemoryKinds::PAGEABLE) {
-                true => pick_for_pageable(traffic, hardware, moment),
-                false => pick(traffic, hardware, moment, stages.is_some()),
+            if traffic.has(MemoryKinds::PAGEABLE) {
+                pick_for_pageable(traffic, hardware, moment)
+            } else if traffic.has(MemoryKinds::PEER) {
+                pick_for_peers(traffic)
+            } else {
+                pick(traffic, hardware, moment, stages.is_some())
             }
         }
         (Route::Auto, _) if traffic.direct.runs == 0 => {
@@ -260,6 +285,7 @@ pub fn choose(
     };
     match traffic.obstacle(route, hardware) {
         Some(why) if (options.route, route) == (Route::Auto, Route::Staged) => {
+            let reason = if traffic.lacks_peer_access() { NO_PEER_ACCESS } else { reason };
             return Err(Error::unavailable(route, format!("{why}, and {reason}")));
         }
         Some(why) => return Err(Error::unavailable(route, why)),
@@ -275,6 +301,23 @@ pub fn choose(
         }
     }
     Ok(Choice { route, reason, staging })
+}
+
+fn pick_for_peers(traffic: &Traffic) -> (Route, &'static str) {
+    let (direct, is_direct) = (traffic.direct, traffic.dma_obstacle().is_none());
+    // Without peer access the driver has only single copies.
+    let are_long = is_direct && DmaCost { rectangles: None, ..direct }.fills_link(false);
+    match traffic.lacks_peer_access() {
+        false if are_long && direct.bytes >= SMALL_TOTAL => {
+            (Route::CopyEngine, "with peer access, long pieces reach the other GPU without an SM")
+        }
+        false => (Route::Kernel, "with peer access, one launch reaches both GPUs"),
+        true if are_long || is_direct && traffic.staged.is_err() => (
+            Route::CopyEngine,
+            "with no peer access, the driver copies each piece through the host",
+        ),
+        true => (Route::Staged, "with no peer access, it gathers, copies and scatters"),
+    }
 }
 
 fn pick_for_pageable(

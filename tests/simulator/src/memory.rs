@@ -37,13 +37,15 @@ pub struct Allocation {
     pub gpu: usize,
     /// All of it, unless it is reserved.
     pub mappings: Vec<Range<u64>>,
+    /// The starts of the mappings to which the other GPU has been given access.
+    pub shared_mappings: Vec<u64>,
     backing: Option<(u64, Layout)>,
 }
 
 impl Allocation {
     fn new(range: Range<u64>, kind: Kind, gpu: usize, backing: Option<(u64, Layout)>) -> Self {
         let mappings = Vec::from_iter((kind != Kind::Reserved).then(|| range.clone()));
-        Self { range, kind, gpu, mappings, backing }
+        Self { range, kind, gpu, mappings, shared_mappings: Vec::new(), backing }
     }
 
     pub fn kernel_address(&self, address: u64) -> u64 {
@@ -64,7 +66,11 @@ impl Allocation {
 }
 
 #[derive(Default)]
-pub struct Allocations(BTreeMap<u64, Allocation>);
+pub struct Allocations {
+    by_start: BTreeMap<u64, Allocation>,
+    /// Whether each GPU has enabled peer access to the other.
+    pub has_peer_access: [bool; crate::GPUS],
+}
 
 pub fn real(address: u64) -> *mut u8 {
     (address & !(DEVICE_TAG | REGISTERED_TAG)) as *mut u8
@@ -72,11 +78,11 @@ pub fn real(address: u64) -> *mut u8 {
 
 impl Allocations {
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.by_start.len()
     }
 
     pub fn free_bytes(&self, gpu: usize) -> usize {
-        let own = self.0.values().filter(|other| other.kind.is_device() && other.gpu == gpu);
+        let own = self.by_start.values().filter(|other| other.kind.is_device() && other.gpu == gpu);
         let mappings = own.flat_map(|allocation| &allocation.mappings);
         DEVICE_BYTES - mappings.map(|mapping| (mapping.end - mapping.start) as usize).sum::<usize>()
     }
@@ -96,15 +102,15 @@ impl Allocations {
         }
         let start = if kind.is_device() { start | DEVICE_TAG } else { start };
         let range = start..start + bytes as u64;
-        self.0.insert(start, Allocation::new(range, kind, gpu, Some((backing, layout))));
+        self.by_start.insert(start, Allocation::new(range, kind, gpu, Some((backing, layout))));
         Some(start)
     }
 
     pub fn register(&mut self, gpu: usize, range: Range<u64>) -> bool {
-        let before_end = self.0.range(..range.end).next_back();
+        let before_end = self.by_start.range(..range.end).next_back();
         let is_free = before_end.is_none_or(|(_, other)| other.range.end <= range.start);
         if is_free {
-            self.0.insert(range.start, Allocation::new(range, Kind::Registered, gpu, None));
+            self.by_start.insert(range.start, Allocation::new(range, Kind::Registered, gpu, None));
         }
         is_free
     }
@@ -112,7 +118,7 @@ impl Allocations {
     /// Work that is still queued finds the memory gone.
     pub fn release(&mut self, gpu: usize, start: u64, kind: Kind) {
         let allocation =
-            self.0.remove(&start).filter(|found| (found.kind, found.gpu) == (kind, gpu));
+            self.by_start.remove(&start).filter(|found| (found.kind, found.gpu) == (kind, gpu));
         if let Some((backing, layout)) =
             allocation.expect("a release matches an allocation").backing
         {
@@ -122,14 +128,26 @@ impl Allocations {
     }
 
     pub fn find(&self, address: u64) -> Option<&Allocation> {
-        let (_, allocation) = self.0.range(..=address).next_back()?;
+        let (_, allocation) = self.by_start.range(..=address).next_back()?;
         allocation.range.contains(&address).then_some(allocation)
     }
 
-    /// The mappings of the reservation that holds `address`.
-    pub fn mappings_around(&mut self, address: u64) -> Option<&mut Vec<Range<u64>>> {
+    /// The reservation that holds `address`.
+    pub fn reservation_at(&mut self, address: u64) -> Option<&mut Allocation> {
         let start = self.find(address).filter(|found| found.kind == Kind::Reserved)?.range.start;
-        self.0.get_mut(&start).map(|reservation| &mut reservation.mappings)
+        self.by_start.get_mut(&start)
+    }
+
+    /// Whether kernels on `gpu` may touch `address`. Peer access does not cover a reservation's mappings.
+    pub fn is_open_to(&self, gpu: usize, address: u64) -> bool {
+        self.find(address).is_some_and(|found| match found.kind {
+            _ if found.gpu == gpu => true,
+            Kind::Pinned | Kind::Registered => true,
+            Kind::Device => self.has_peer_access[gpu],
+            Kind::Reserved => found
+                .mapping_at(address)
+                .is_some_and(|own| found.shared_mappings.contains(&own.start)),
+        })
     }
 
     /// Whether a copy engine takes the range: mapped inside one allocation, or pageable.
@@ -170,7 +188,7 @@ impl<'a> Reach<'a> {
     fn search(&self, address: u64) -> (u64, u64) {
         let (own, gpu) = (address & !REGISTERED_TAG, self.gpu);
         let found = self.memory.find(own).filter(|found| {
-            found.kernel_address(own) == address && (found.gpu == gpu || !found.kind.is_device())
+            found.kernel_address(own) == address && self.memory.is_open_to(gpu, own)
         });
         let mapping = found.and_then(|found| found.mapping_at(own));
         let mapping =

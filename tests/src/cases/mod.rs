@@ -5,6 +5,7 @@ mod awkward_layouts;
 mod bad_computations;
 pub mod bad_pairs;
 pub mod bad_transfers;
+mod between_gpus;
 mod busy_streams;
 mod conv;
 mod decode;
@@ -116,5 +117,8 @@ pub fn on_hardware() -> Vec<Case> {
 pub fn on_two_gpus() -> Vec<Case> {
     cases! {
         two_gpus: memory_of_the_other, streams_and_events_of_the_other, host_memory_serves_both;
+        between_gpus: random_transfers, mixed_layers, many_parts, packed_pools, spill_areas, pairs_and_rows,
+            mapped_ranges, ids_and_tables_on_a_gpu, both_streams_are_followed, layer_by_layer, graphs,
+            opposite_transfers_on_two_threads;
     }
 }

@@ -10,7 +10,7 @@ use crate::support::pools::{Move, check_routes, random_pool};
 use crate::support::{Place, directions, seeds, upload};
 
 /// Two shapes that a transfer can join, and whether it must go by token.
-fn random_shapes(random: &mut Rng) -> ([Shape; 2], bool) {
+pub(super) fn random_shapes(random: &mut Rng) -> ([Shape; 2], bool) {
     let by_token = random.bool();
     let (kv, element_bytes) = (random.usize(1..=2), 1 << random.u32(..4));
     let dim = *random.choice(&[1, 3, 8, 16, 33, 64, 128]).unwrap();
@@ -28,7 +28,7 @@ fn random_shapes(random: &mut Rng) -> ([Shape; 2], bool) {
     (shapes, by_token)
 }
 
-fn random_move<'a>(
+pub(super) fn random_move<'a>(
     pools: [&'a PoolSpecimen; 2],
     shapes: [Shape; 2],
     by_token: bool,
@@ -78,7 +78,7 @@ fn with_random_move<T>(
     test(random_move(pools.each_ref(), shapes, by_token, random), random)
 }
 
-fn random_options(random: &mut Rng) -> Options {
+pub(super) fn random_options(random: &mut Rng) -> Options {
     let options = Options::new().staging_bytes(*random.choice(&[4096, 4096, 40_000]).unwrap());
     if random.bool() { options } else { options.max_sms(random.u32(1..5)) }
 }

@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 use kvferry::{
     Attention, AttentionShape, Conv2d, ConvShape, Device, Element, Graph, Ids, Layout, Options,
-    Pool, Result, Sizes, Tokens, order, transfer,
+    Pool, Result, Tokens, order, transfer,
 };
 
 use crate::support::pools::{SMALL, pool};
@@ -21,21 +21,14 @@ pub fn memory_of_the_other(device: &Device) {
     let [arena, foreign] =
         [device, &other].map(|device| Arena::new(device, Place::Device, 1 << 16));
     let (ours, theirs) = (arena.memory(), foreign.memory());
-    assert_on_gpu_0(device.plan_copy([(theirs, ours)], &options), "the source of pair 0");
-    assert_on_gpu_0(device.write(theirs, &[1]), "the destination of pair 0");
-    assert_on_gpu_0(device.plan_pitched((ours, 8), (theirs, 8), 4, 2, &options), "the destination");
-    let tables = (ours.as_ptr().cast_const().cast(), theirs.as_ptr().cast_const().cast());
-    // SAFETY: no plan is made.
-    let listed =
-        unsafe { device.plan_copy_device_tables(tables.0, tables.1, Sizes::Same(1), 1, &options) };
-    assert_on_gpu_0(listed, "the table of destinations");
 
     let layers = Layout::new(SMALL, order::VLLM_NHD).unwrap();
     assert_on_gpu_0(Pool::new(device, layers, [ours, ours, theirs]), "part 2 of the pool");
     let specimens =
         [device, &other].map(|device| pool(device, Place::Device, SMALL, order::VLLM_NHD));
     let [here, there] = specimens.each_ref().map(|specimen| specimen.pool().unwrap());
-    assert_on_gpu_0(transfer(&here, &there, [0], [0]).plan(&options), "the destination pool");
+    let within_theirs = transfer(&there, &there, [0], [1]).on(device);
+    assert_on_gpu_0(within_theirs.plan(&options), "the source pool");
     let ids = Ids::on_device_i32(theirs.slice(..4).unwrap());
     assert_on_gpu_0(
         transfer(&here, &here, ids, [0]).plan(&options),
@@ -73,7 +66,6 @@ pub fn streams_and_events_of_the_other(device: &Device) {
     specimens[1].specimen().check(specimens[0].specimen(), &[]).unwrap();
 }
 
-/// The way from one GPU to another: through the host, with an event between their streams.
 pub fn host_memory_serves_both(device: &Device) {
     let other = Device::open(0).unwrap();
     let ([ours, theirs], event) =

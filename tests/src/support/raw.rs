@@ -67,6 +67,14 @@ pub fn promptly<T>(work: impl FnOnce(bool) -> T) -> T {
     result
 }
 
+/// Whether kvferry should find peer access between GPU 0 and the tested one.
+pub fn has_peer_access() -> bool {
+    let mut can = 0i32;
+    // SAFETY: the pointer is to a local.
+    unsafe { driver!(cuDeviceCanAccessPeer(&raw mut can, crate::tested_gpu(), 0)) };
+    can != 0 && std::env::var("KVFERRY_PEER_ACCESS").as_deref() != Ok("0")
+}
+
 pub fn current_context() -> usize {
     let mut context = 0usize;
     // SAFETY: the pointer is to a local.

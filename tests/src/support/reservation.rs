@@ -42,6 +42,15 @@ impl Reservation {
         self.mapped.borrow_mut().insert(page);
     }
 
+    /// Lets `gpu`, which can be a peer of the tested one, read and write a mapped page.
+    pub fn share(&self, page: usize, gpu: u32) {
+        let access = [1, gpu, 3];
+        // SAFETY: the page is mapped, and the pointer is to a local of the driver's layout.
+        in_context(|| unsafe {
+            driver!(cuMemSetAccess(self.start + page * PAGE, PAGE, &raw const access, 1))
+        });
+    }
+
     pub fn unmap(&self, page: usize) {
         assert!(self.mapped.borrow_mut().remove(&page));
         // SAFETY: the page is mapped, and the cases have waited for their work.

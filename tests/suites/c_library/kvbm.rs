@@ -5,7 +5,9 @@ use std::ptr::null_mut;
 use kvferry::validate::BlockFormat::{Hnd, Nhd, Universal};
 use kvferry::validate::Permutation;
 use kvferry::{Device, DeviceBuffer, Shape};
-use kvferry_tests::support::raw::{ForeignGraph, current_context, fail_calls, in_context_of};
+use kvferry_tests::support::raw::{
+    ForeignGraph, current_context, fail_calls, has_peer_access, in_context_of,
+};
 use kvferry_tests::support::{Arena, Piece, Place, scattered, upload};
 
 use crate::library::{Address, Library};
@@ -56,13 +58,18 @@ struct Pairs {
 
 impl Pairs {
     fn new(device: &Device, places: [Place; 2], count: usize, bytes: usize) -> Self {
+        Self::on([device; 2], places, count, bytes)
+    }
+
+    /// The tables lie on the destination's device.
+    fn on(devices: [&Device; 2], places: [Place; 2], count: usize, bytes: usize) -> Self {
         let (pieces, len) = scattered(count, bytes);
-        let sides = places.map(|place| Arena::new(device, place, len));
+        let sides = [0, 1].map(|side| Arena::new(devices[side], places[side], len));
         let on_host = [0, 1].map(|side| {
             let first = sides[side].memory().as_ptr() as Address;
             Vec::from_iter(pieces.iter().map(|piece| first + [piece.src, piece.dst][side]))
         });
-        let on_device = on_host.each_ref().map(|table| upload(device, table));
+        let on_device = on_host.each_ref().map(|table| upload(devices[1], table));
         Self { sides, pieces, on_host, on_device }
     }
 
@@ -272,4 +279,24 @@ pub fn the_stream_names_the_gpu(library: &Library, device: &Device) {
     assert_eq!(current_context(), 0);
     check();
     in_context_of(0, check);
+}
+
+/// The tables and the stream are the tested GPU's, and the source is on GPU 0.
+pub fn from_another_gpu(library: &Library, device: &Device) {
+    let (stream, other) = (device.stream().unwrap(), Device::open(0).unwrap());
+    let pairs = Pairs::on([&other, device], [Place::Device; 2], 8, 1152);
+    let finish = |code| {
+        assert_eq!(code, 0, "{}", library.text("kvferry_last_error"));
+        stream.synchronize().unwrap();
+        pairs.check(0);
+    };
+    // SAFETY: the tables list the pieces, each call is waited for, and a kernel runs only with peer access.
+    unsafe {
+        if has_peer_access() {
+            finish(library.copy(addresses(&pairs.on_device), 1152, 8, stream.as_raw()));
+        }
+        for mode in [0, 1] {
+            finish(library.batch(pairs.host_tables(), [1152, 8], mode, stream.as_raw()));
+        }
+    }
 }

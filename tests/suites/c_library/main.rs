@@ -97,6 +97,12 @@ fn main() -> ExitCode {
             // This thread may have been given a context by an earlier trial.
             std::thread::spawn(move || kvbm::the_stream_names_the_gpu(ours, &gpu())).join().unwrap()
         }));
+        let has_two = kvferry_tests::tested_gpu() != 0;
+        trials
+            .push(trial("between_gpus".into(), has_two, move || pools::between_gpus(ours, &gpu())));
+        trials.push(trial("kvbm::from_another_gpu".into(), has_two, move || {
+            kvbm::from_another_gpu(ours, &gpu())
+        }));
         for (name, case) in KVBM_CASES {
             let codes = move |library| in_context(|| case(library, &gpu()));
             trials.push(trial(format!("kvbm::{name}"), has_gpu, move || drop(codes(ours))));

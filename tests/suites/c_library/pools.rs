@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::ptr::{null, null_mut};
 
 use kvferry::{Device, Memory};
+use kvferry_tests::support::raw::{has_peer_access, in_context_of};
 use kvferry_tests::support::{Arena, Piece, Place, upload};
 
 use crate::library::{Address, Library, RawStream};
@@ -458,4 +459,58 @@ pub fn types_and_work(library: &Library, device: &Device) {
         });
     }
     to.assert_received(&from, &[Piece { src: 96, dst: 32, bytes: 32 }], "the good work");
+}
+
+pub fn between_gpus(library: &Library, device: &Device) {
+    type Between = unsafe extern "C" fn(
+        Address,
+        Address,
+        *const i64,
+        *const i64,
+        usize,
+        bool,
+        *const Options,
+        RawStream,
+        RawStream,
+        *mut Address,
+    ) -> i32;
+    let gpus = [Device::open(0).unwrap(), device.clone()];
+    let [src, dst, early, late] =
+        [0, 1, 0, 0].map(|at| Arena::new(&gpus[at], Place::Device, BYTES));
+    let [from, to] = [(0, &src), (kvferry_tests::tested_gpu(), &dst)].map(|(gpu, arena)| {
+        Pool::new(library, gpu as i32, c"block token head dim", &[], arena.memory()).unwrap()
+    });
+    let piece = [Piece { src: 96, dst: 32, bytes: 32 }];
+
+    // 1. With one stream, the GPU of that stream does the work.
+    for gpu in &gpus {
+        let ordinal = gpu.info().unwrap().ordinal;
+        let code =
+            in_context_of(ordinal, || from.send("kvferry_transfer", &to, [&[3], &[1]], null()));
+        assert_eq!(code, 0, "{}", library.text("kvferry_last_error"));
+        gpu.legacy_stream().unwrap().synchronize().unwrap();
+        dst.assert_received(&src, &piece, ordinal);
+        let route = if has_peer_access() { "kernel" } else { "staged" };
+        assert_eq!(library.text("kvferry_last_route"), route);
+        dst.reset();
+    }
+
+    // 2. With two, it lies between the source's work before it and after it.
+    let [theirs, ours] = gpus.each_ref().map(|gpu| gpu.stream().unwrap());
+    let [fill, overwrite] = [&early, &late].map(|arena| {
+        gpus[0].plan_copy([(arena.memory(), src.memory())], &kvferry::Options::new()).unwrap()
+    });
+    let code = theirs.scope(|scope| {
+        scope.enqueue(&fill)?;
+        // SAFETY: the pools and the streams are alive, and the scope's stream follows the work.
+        let code = unsafe {
+            let (streams, submit) =
+                ([&theirs, &ours].map(|own| own.as_raw()), "kvferry_submit_between");
+            let submit = library.function::<Between>(submit);
+            submit(from.1, to.1, &3, &1, 1, false, null(), streams[0], streams[1], null_mut())
+        };
+        scope.enqueue(&overwrite).map(|_| code)
+    });
+    assert_eq!(code, Ok(0));
+    dst.assert_received(&early, &piece, "two streams");
 }

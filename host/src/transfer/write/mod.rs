@@ -5,6 +5,7 @@ mod launch;
 use self::launch::{Request, Source};
 use super::blocks::locate_ids;
 use crate::device::location::check_on_device;
+use crate::device::pointer_info::PointerInfo;
 use crate::error::check_equal;
 use crate::exec::faults::Report;
 use crate::exec::plan::Summary;
@@ -133,7 +134,7 @@ impl<'a> Write<'a> {
             given,
             pool.shape().kv,
         )?;
-        locate_ids(device, "the table of slots", &mut slots, memory)?;
+        locate_ids(PointerInfo::new(device.context()), "the table of slots", &mut slots, memory)?;
 
         let mut request = Request { layer, sources: Vec::new(), slots, conversion: None };
         for (kv, &NewTokens { memory, extents, element_bytes, element, strides, scale }) in

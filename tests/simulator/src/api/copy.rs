@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::slice;
 
+use super::device::FIRST_CONTEXT;
 use super::machine;
 use crate::codes::*;
 use crate::machine::{Handle, Machine};
@@ -17,8 +18,18 @@ struct RectangleEnd {
     pitch: u64,
 }
 
-/// As the driver does, this reads a pageable source at once and waits for a pageable destination.
+/// A call that names no contexts takes another GPU's mapped ranges only if they are open to this one.
 fn copy(machine: &mut Machine, dst: u64, src: u64, bytes: u64, stream: Handle) -> Outcome {
+    for start in [src, dst] {
+        let is_mapped =
+            machine.memory.find(start).is_some_and(|found| found.kind == Kind::Reserved);
+        require(!is_mapped || machine.memory.is_open_to(machine.gpu, start), INVALID_VALUE)?;
+    }
+    copy_any(machine, dst, src, bytes, stream)
+}
+
+/// As the driver does, this reads a pageable source at once and waits for a pageable destination.
+fn copy_any(machine: &mut Machine, dst: u64, src: u64, bytes: u64, stream: Handle) -> Outcome {
     require(
         machine.memory.suits_dma(src, bytes) && machine.memory.suits_dma(dst, bytes),
         INVALID_VALUE,
@@ -60,6 +71,18 @@ export! {
 
     fn cuMemcpyAsync(dst: u64, src: u64, bytes: u64, stream: Handle) {
         copy(&mut *machine()?, dst, src, bytes, stream)?
+    }
+
+    fn cuMemcpyPeerAsync(dst: u64, dst_context: Handle, src: u64, src_context: Handle, bytes: u64, stream: Handle) {
+        let machine = &mut *machine()?;
+        for (start, context) in [(src, src_context), (dst, dst_context)] {
+            let owner = machine.memory.find(start).filter(|found| found.kind.is_device());
+            require(owner.is_some_and(|found| FIRST_CONTEXT + found.gpu == context), INVALID_VALUE)?;
+        }
+        if let Some(graph) = machine.resolve(stream).map(|stream| machine.capture_of(stream))? {
+            machine.spoil::<()>(graph, CAPTURE_UNSUPPORTED)?;
+        }
+        copy_any(machine, dst, src, bytes, stream)?
     }
 
     fn cuMemcpy2DAsync_v2(rectangle: *const [RectangleEnd; 2], stream: Handle) {

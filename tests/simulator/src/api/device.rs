@@ -1,14 +1,16 @@
 //! The device and its context.
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::{CONTEXTS, MACHINE, current_gpu, machine_outside_capture};
 use crate::codes::*;
 use crate::machine::Handle;
-use crate::{GPUS, architecture, driver_version, is_wsl};
+use crate::{GPUS, architecture, driver_version, is_wsl, offers_peer_access};
 
 const NAME: &CStr = c"Simulated GPU";
-const FIRST_CONTEXT: Handle = 7;
+pub const FIRST_CONTEXT: Handle = 7;
+static IS_ACTIVE: [AtomicBool; GPUS] = [const { AtomicBool::new(false) }; GPUS];
 
 export! {
     fn cuInit(flags: u32) { require(flags == 0, INVALID_VALUE)? }
@@ -50,7 +52,27 @@ export! {
         }
     }
 
-    fn cuDevicePrimaryCtxRetain(context: &mut Handle, gpu: u32) { *context = FIRST_CONTEXT + gpu as usize }
+    fn cuDevicePrimaryCtxRetain(context: &mut Handle, gpu: u32) {
+        IS_ACTIVE[gpu as usize].store(true, Ordering::SeqCst);
+        *context = FIRST_CONTEXT + gpu as usize
+    }
+
+    fn cuDevicePrimaryCtxGetState(gpu: u32, _: &mut u32, is_active: &mut i32) {
+        *is_active = IS_ACTIVE[gpu as usize].load(Ordering::SeqCst).into()
+    }
+
+    fn cuDeviceCanAccessPeer(can: &mut i32, gpu: u32, peer: u32) { *can = (gpu != peer && offers_peer_access()).into() }
+
+    // It holds in one direction only.
+    fn cuCtxEnablePeerAccess(peer: Handle, flags: u32) {
+        let machine = &mut *machine_outside_capture()?;
+        require(flags == 0, INVALID_VALUE)?;
+        require(peer != FIRST_CONTEXT + machine.gpu, INVALID_CONTEXT)?;
+        require(offers_peer_access(), PEER_ACCESS_UNSUPPORTED)?;
+        let had_access = std::mem::replace(&mut machine.memory.has_peer_access[machine.gpu], true);
+        require(!had_access, PEER_ACCESS_ALREADY_ENABLED)?
+    }
+
     fn cuCtxGetDevice(device: &mut i32) { *device = current_gpu()? as i32 }
     fn cuCtxGetCurrent(context: &mut Handle) { *context = current_gpu().map_or(0, |gpu| FIRST_CONTEXT + gpu) }
     fn cuStreamGetCtx(stream: Handle, context: &mut Handle) {

@@ -34,16 +34,25 @@ export! {
     // A reservation has its backing already, so physical memory is only a handle.
     fn cuMemCreate(physical: &mut Handle) { *physical = machine()?.create() }
     fn cuMemRelease(physical: Handle) { machine()?.destroy(physical) }
-    fn cuMemSetAccess(start: u64) { machine()?.memory.mappings_around(start).ok_or(INVALID_VALUE)? }
+
+    fn cuMemSetAccess(start: u64, _: u64, access: &[u32; 3]) {
+        let mut machine = machine()?;
+        let reservation = machine.memory.reservation_at(start).ok_or(INVALID_VALUE)?;
+        if reservation.gpu != access[1] as usize {
+            require(crate::offers_peer_access(), INVALID_DEVICE)?;
+            reservation.shared_mappings.push(start)
+        }
+    }
 
     fn cuMemMap(start: u64, bytes: u64) {
-        machine()?.memory.mappings_around(start).ok_or(INVALID_VALUE)?.push(start..start + bytes)
+        machine()?.memory.reservation_at(start).ok_or(INVALID_VALUE)?.mappings.push(start..start + bytes)
     }
 
     fn cuMemUnmap(start: u64, bytes: u64) {
         let mut machine = machine()?;
-        let mappings = machine.memory.mappings_around(start).ok_or(INVALID_VALUE)?;
-        mappings.retain(|mapping| !(start..start + bytes).contains(&mapping.start))
+        let reservation = machine.memory.reservation_at(start).ok_or(INVALID_VALUE)?;
+        reservation.mappings.retain(|mapping| !(start..start + bytes).contains(&mapping.start));
+        reservation.shared_mappings.retain(|shared| !(start..start + bytes).contains(shared))
     }
 
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
@@ -57,10 +66,12 @@ export! {
         const DEVICE_ORDINAL: u32 = 9;
         const RANGE_START: u32 = 11;
         const RANGE_SIZE: u32 = 12;
+        const ACCESS_FLAGS: u32 = 16;
         const MAPPING_SIZE: u32 = 18;
         const MAPPING_START: u32 = 19;
         let machine = machine()?;
         let Some(found) = machine.memory.find(address) else { return Ok(()) };
+        let is_open = machine.memory.is_open_to(machine.gpu, address);
         for index in 0..count as usize {
             // SAFETY: both arrays have `count` entries, and each slot has its attribute's width.
             unsafe {
@@ -69,7 +80,8 @@ export! {
                     (RANGE_START, _) => *slot = found.range.start,
                     (RANGE_SIZE, _) => *slot = found.range.end - found.range.start,
                     (MEMORY_TYPE, Some(_)) => *slot.cast() = 1 + u32::from(found.kind.is_device()),
-                    (DEVICE_POINTER, Some(_)) => *slot = found.kernel_address(address),
+                    (ACCESS_FLAGS, Some(_)) if is_open => *slot.cast() = 3u32,
+                    (DEVICE_POINTER, Some(_)) if is_open => *slot = found.kernel_address(address),
                     (DEVICE_ORDINAL, Some(_)) => *slot.cast() = found.gpu as i32,
                     (DEVICE_ORDINAL, None) => *slot.cast() = -2i32,
                     (MAPPING_SIZE, Some(mapping)) => *slot = mapping.end - mapping.start,

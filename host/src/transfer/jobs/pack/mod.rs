@@ -26,6 +26,7 @@ use crate::transfer::budget::link_sms;
 use crate::transfer::ids::{self, HostIds};
 use crate::transfer::request::Request;
 use crate::transfer::route::{DmaCost, Traffic};
+use crate::tuning::PEER_SMS;
 use crate::types::ids::Unit;
 use crate::types::launch::Hardware;
 use crate::types::memory::Base;
@@ -37,7 +38,7 @@ const LINK_SMS: u32 = 16;
 /// Work up to this size is over in microseconds, so it may have every SM.
 const UNCAPPED_BYTES: u64 = 4 << 20;
 const ONLY_FROM_HOST: &str =
-    "only a packed pool on the host is staged, to or from a pool on the device";
+    "only a packed pool on the host or on another GPU is staged, to or from a pool on the device";
 
 pub struct Pack {
     codec: Codec,
@@ -202,7 +203,8 @@ impl Pack {
 
     /// What a kernel can reach stays in the packed pool, if it is seldom needed or would take DMAs of its own.
     fn staged(&self, groups: &[Group]) -> Staged {
-        if self.kinds[self.packed_side].has(MemoryKinds::PAGEABLE) {
+        let is_peer = Link::between(self.kinds) == Link::Peer;
+        if is_peer || self.kinds[self.packed_side].has(MemoryKinds::PAGEABLE) {
             Staged::Overflows
         } else if groups.iter().map(Group::tiles).sum::<usize>() == self.block_tiles {
             Staged::Headers
@@ -238,6 +240,8 @@ impl Job for Pack {
     fn staged_cost(&self, staging: Staging) -> Result<DmaCost, &'static str> {
         if staging.host_side != self.packed_side {
             return Err(ONLY_FROM_HOST);
+        } else if staging.is_between_gpus && self.spill.is_some() {
+            return Err("a pool with a spill area cannot be staged from one GPU to another");
         } else if self.listed[self.packed_side].is_none() || self.listed[Side::Source].is_none() {
             return Err(
                 "staging needs the ids of the packed pool, and those of the source, on the host",
@@ -269,13 +273,13 @@ impl Job for Pack {
 
     fn kernels(&self, hardware: Hardware, max_sms: Option<u32>) -> Result<Program> {
         // With a limit, blocks are large, so that few of them read the tables across the link.
-        let own_limit = if self.total().0 > UNCAPPED_BYTES {
-            link_sms(hardware, LINK_SMS)
-        } else {
-            hardware.sms
+        let own_limit = match Link::between(self.kinds) {
+            Link::WithinGpu => None,
+            _ if self.total().0 <= UNCAPPED_BYTES => Some(hardware.sms),
+            Link::Peer => Some(PEER_SMS.min(hardware.sms)),
+            _ => Some(link_sms(hardware, LINK_SMS)),
         };
-        let max_sms =
-            max_sms.or((Link::between(self.kinds) != Link::WithinGpu).then_some(own_limit));
+        let max_sms = max_sms.or(own_limit);
         let (mut program, stages) = self.program(&self.layers, Target::Kernel, max_sms);
         for stage in stages {
             program.launches.extend(stage.launches(

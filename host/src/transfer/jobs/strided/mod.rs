@@ -187,7 +187,10 @@ impl Job for Strided {
         max_sms: Option<u32>,
     ) -> Result<(Box<dyn Chunks>, Program)> {
         let side = staging.host_side;
-        let alone = |copy| StagedCopy::new(&dma::with_rising_ids(copy, side), side);
+        let alone = |copy| match staging.is_between_gpus {
+            true => StagedCopy::between_gpus(copy, side),
+            false => StagedCopy::new(&dma::with_rising_ids(copy, side), side),
+        };
         let copies = self.staged_copies(staging);
         let copies = match self.whole_blocks(staging) {
             Some(all) => vec![all.clone()],

@@ -29,14 +29,15 @@ impl StridedChunks {
     /// `copies` stand for those of `job`, and a step of each fits a buffer.
     pub fn new(
         copies: Vec<StagedCopy>,
-        Staging { host_side, buffer_bytes, uses_cpu, .. }: Staging,
+        Staging { host_side, buffer_bytes, uses_cpu, is_between_gpus, .. }: Staging,
         budget: Budget,
         job: &Strided,
         program: &mut Program,
     ) -> Result<Self> {
         let mut chunks = Self { host_side, copies: Vec::new() };
         for staged in copies {
-            let (staged, mut templates) = (staged.in_whole_tiles(buffer_bytes), Vec::new());
+            let staged = if is_between_gpus { staged } else { staged.in_whole_tiles(buffer_bytes) };
+            let mut templates = Vec::new();
             for (kernel, step_runs) in &staged.kernels {
                 let runs = staged.chunk_steps(buffer_bytes) * step_runs;
                 let budget =
@@ -111,6 +112,13 @@ impl StagedCopy {
             kernels: vec![(copy.with_buffer(host_side), 1)],
             step_bytes: copy.run_bytes,
         }
+    }
+
+    /// The DMA goes between two buffers. A step is a run on either GPU, so both cut the same chunks.
+    pub fn between_gpus(copy: &StridedCopy, far_side: Side) -> Self {
+        let kernel = copy.with_buffer(far_side);
+        let dma = kernel.with_buffer(far_side.other());
+        Self { dma, kernels: vec![(kernel, 1)], step_bytes: copy.run_bytes }
     }
 
     pub fn dma_of(copy: &StridedCopy, host_side: Side) -> StridedCopy {
