@@ -38,7 +38,7 @@ measure pitched $bench pitched --warmup 2 --iters 15
 measure pitched-sweep $bench pitched --sweep --warmup 1 --iters 7
 measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex,neighbours --iters 3
 measure planning $bench transfer --job planning --iters 201
-for script in pools neighbours graph_slowdown by_layer stalls call_cost write cliffs sweep \
+for script in ranks pools neighbours graph_slowdown by_layer stalls call_cost write cliffs sweep \
     vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
     measure $script python3 bench/peers/$script.py
 done

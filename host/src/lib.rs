@@ -53,6 +53,8 @@ pub use pool::Pool;
 pub use pool::packed::PackedLayout;
 pub use pool::spill::SpillBytes;
 pub use pool::stored::BLOCK_FORMAT;
+#[doc(hidden)]
+pub use pool::wire::Wire;
 pub use route::Route;
 pub use transfer::blocks::{Transfer, permute, transfer, transfer_tokens};
 pub use transfer::pairs::Sizes;

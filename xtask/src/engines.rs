@@ -25,7 +25,7 @@ const SGLANG_TESTS: &str = "tests/engines/test_sglang.py tests/engines/test_sgla
 const TRANSFORMERS_TESTS: &str = "tests/engines/test_transformers.py \
     tests/engines/test_transformers_attention.py tests/engines/test_transformers_models.py";
 /// The engines change global state on import, so each has a process of its own.
-const SUITES: [(&str, &str); 7] = [
+const SUITES: [(&str, &str); 8] = [
     (TRANSFORMERS, "bench/tests/test_model_configs.py"),
     ("vllm==0.35.0 --no-deps", VLLM_TESTS),
     ("vllm==0.36.0 --no-deps", VLLM_TESTS),
@@ -33,6 +33,7 @@ const SUITES: [(&str, &str); 7] = [
     ("transformers==5.17.0", TRANSFORMERS_TESTS),
     ("sglang==1.0.1 --no-deps", SGLANG_TESTS),
     ("lmcache==0.5.7.post1 --no-deps", "tests/engines/test_lmcache.py"),
+    ("nixl==1.5.2 nixl-cu13==1.5.2 --no-deps", "tests/engines/test_ranks.py"),
 ];
 
 /// The folders that a suite imports from. transformers takes the newest NumPy, which numba may

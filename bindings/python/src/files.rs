@@ -2,31 +2,11 @@
 
 use std::path::PathBuf;
 
-use kvferry::Stream;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::Object;
 use crate::errors::{natural, naturals, raise};
 use crate::pool::{Pool, codec_and_layers};
-use crate::producers::Producers;
-use crate::queue::Queue;
-
-/// Waits for the work that a transfer of the pool would follow.
-fn wait_for(py: Python, pool: &Pool) -> PyResult<()> {
-    pool.owners.iter().try_for_each(|owner| owner.check(py))?;
-    let Some(gpu) = pool.gpu.or(pool.owners.iter().find_map(|owner| owner.used_by())) else {
-        return Ok(());
-    };
-    let producers: Producers = pool.owners.iter().map(|owner| &owner.producers).collect();
-    let queue = Queue::new(py, gpu, None, &producers)?;
-    if queue.is_capturing {
-        return Err(PyRuntimeError::new_err(
-            "the current stream is being captured, and a graph cannot use a file",
-        ));
-    }
-    queue.submit(py, &producers, Stream::synchronize)
-}
 
 /// Writes the first `tokens` of `blocks` to one safetensors file, packed if there is a `codec`.
 ///
@@ -45,7 +25,7 @@ pub fn save(
 ) -> PyResult<()> {
     let (blocks, tokens) = (naturals("blocks", blocks)?, natural("tokens", tokens)?);
     let (codec, exact_layers) = codec_and_layers(codec, exact_layers)?;
-    wait_for(py, pool)?;
+    pool._wait(py)?;
     let own = &pool.own;
     py.detach(|| kvferry::save_with_exact_layers(path, own, &blocks, tokens, codec, &exact_layers))
         .map_err(raise)
@@ -59,7 +39,7 @@ pub fn save(
 #[pyfunction]
 pub fn load(py: Python, path: PathBuf, pool: &Pool, blocks: Object) -> PyResult<usize> {
     let (blocks, own) = (naturals("blocks", blocks)?, &pool.own);
-    wait_for(py, pool)?;
+    pool._wait(py)?;
     let tokens = py.detach(|| kvferry::load(path, own, &blocks)).map_err(raise)?;
     pool.owners.iter().try_for_each(|owner| owner.mark_written(py)).map(|()| tokens)
 }

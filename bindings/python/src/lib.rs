@@ -22,6 +22,7 @@ mod raw_pool;
 mod scratch;
 mod tensor;
 mod transfer;
+mod wire;
 mod work;
 mod write;
 
@@ -40,7 +41,7 @@ mod _native {
         scratch::set_staging_bytes, write::write,
     };
     #[pymodule_export]
-    use super::{plan::Plan, work::Work};
+    use super::{plan::Plan, wire::Wire, work::Work};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use kvferry::{Axis, Codec, PackedLayout};
-use pyo3::exceptions::PyValueError;
+use kvferry::{Axis, Codec, PackedLayout, Stream};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -14,6 +14,8 @@ use crate::errors::{integer, natural, naturals, raise};
 use crate::held::Held;
 use crate::listing::{Listing, only};
 use crate::owner::Owner;
+use crate::producers::Producers;
+use crate::queue::Queue;
 use crate::raw_pool::raw_pool;
 
 type LibraryPool = kvferry::Pool<'static>;
@@ -44,7 +46,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    fn of(own: LibraryPool, owners: Vec<Arc<Owner>>, dtype: Option<String>) -> Self {
+    pub fn of(own: LibraryPool, owners: Vec<Arc<Owner>>, dtype: Option<String>) -> Self {
         let gpu = own.device().info().filter(|_| own.is_on_device()).map(|info| info.ordinal);
         Self { own, owners, gpu, dtype, buffer: None, source: None }
     }
@@ -244,6 +246,22 @@ impl Pool {
                 "only a pool that Pool.like made has a buffer",
             )
         })
+    }
+
+    /// Waits for the work that a transfer of the pool would follow.
+    pub fn _wait(&self, py: Python) -> PyResult<()> {
+        self.owners.iter().try_for_each(|owner| owner.check(py))?;
+        let Some(gpu) = self.gpu.or(self.owners.iter().find_map(|owner| owner.used_by())) else {
+            return Ok(());
+        };
+        let producers: Producers = self.owners.iter().map(|owner| &owner.producers).collect();
+        let queue = Queue::new(py, gpu, None, &producers)?;
+        if queue.is_capturing {
+            return Err(PyRuntimeError::new_err(
+                "the current stream is being captured, and a graph cannot use a file or another rank",
+            ));
+        }
+        queue.submit(py, &producers, Stream::synchronize)
     }
 
     /// For `torch.compile`, which has to know the tensors that a write changes.

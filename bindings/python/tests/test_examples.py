@@ -27,7 +27,3 @@ def run(example, *needs):
 
 def test_a_llama_decodes_the_same_after_an_offload():
     assert "the logits are bit-identical" in run("offload_llama.py", "torch", "transformers")
-
-
-def test_four_decode_ranks_get_their_heads():
-    assert run("disaggregated.py", "torch").count("has its heads") == 4

@@ -1,7 +1,8 @@
 """Every Python example in the README and docs/, and the links between the pages.
 
 A page's examples run in order and share their names. With no GPU, "cuda" becomes "cpu", and those
-whose fence says `gpu` are not run. One whose fence says `ranks` is a program for two ranks.
+whose fence says `gpu` are not run. One whose fence says `ranks` is a program for two ranks, and
+tests/engines/test_ranks.py runs the one whose fence says `nixl`.
 """
 
 import os
@@ -65,7 +66,7 @@ def test_on_two_ranks(name, any_torch):
 
 
 def test_no_example_has_a_fence_that_is_not_run():
-    assert {kind for name in PAGES for kind, _ in examples(name)} <= {"", "gpu", "ranks"}
+    assert {kind for name in PAGES for kind, _ in examples(name)} <= {"", "gpu", "ranks", "nixl"}
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -10,12 +10,10 @@ use std::sync::Arc;
 
 use self::contents::Contents;
 use self::host_cache::{PackedCache, PlainCache};
-use crate::error::{check_equal, check_range};
-use crate::types::packed::{Format, Half, Shapes};
-use crate::{Codec, Element, Error, Pool, Result};
-
-/// Codecs work on this many tokens together.
-const TILE_TOKENS: usize = kvferry_kernels::packing::TILE_TOKENS as usize;
+use crate::error::check_range;
+use crate::pool::shapes::{TILE_TOKENS, check_same_cache, with_tokens};
+use crate::types::packed::{Format, Shapes};
+use crate::{Codec, Error, Pool, Result};
 
 /// Writes the first `tokens` of `blocks` to one safetensors file, packed if there is a `codec`.
 ///
@@ -115,32 +113,4 @@ fn format_for(
             Format::choose(codec, &shapes, exact_layers).map(Arc::new)
         }
     }
-}
-
-fn with_tokens(mut shapes: Shapes, tokens: usize) -> Shapes {
-    shapes.iter_mut().flatten().for_each(|layer| layer.tokens = tokens);
-    shapes
-}
-
-fn check_same_cache(found: &Shapes, expected: &Shapes) -> Result<()> {
-    check_equal("its number of joined pools", found.len(), expected.len())?;
-    for (member, (found, expected)) in found.iter().zip(expected).enumerate() {
-        let place = if member == 0 { String::new() } else { format!(" in joined pool {member}") };
-        check_equal(format_args!("its number of layers{place}"), found.len(), expected.len())?;
-        for (layer, (found, expected)) in found.iter().zip(expected).enumerate() {
-            let agree = |(a, b): (&Half, &Half)| {
-                // As in a transfer, integers and bytes of no known type can carry any bits.
-                let is_raw = [a, b].iter().any(|half| matches!(half.element, Element::Integer(_)));
-                (a.heads, a.dim, a.element.bytes()) == (b.heads, b.dim, b.element.bytes())
-                    && (is_raw || a == b)
-            };
-            if found.halves.len() != expected.halves.len()
-                || !found.halves.iter().zip(&expected.halves).all(agree)
-            {
-                let expected = format_args!("{expected}, as the pool's is");
-                return Err(Error::invalid(&format!("its layer {layer}{place}"), found, expected));
-            }
-        }
-    }
-    Ok(())
 }

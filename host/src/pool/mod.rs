@@ -10,6 +10,7 @@ pub mod shapes;
 pub mod spill;
 pub mod stored;
 pub mod views;
+pub mod wire;
 
 use std::fmt;
 use std::marker::PhantomData;

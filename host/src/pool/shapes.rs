@@ -1,8 +1,11 @@
 //! A pool's shape and type, layer by layer, as a packed block and a file describe them.
 
-use crate::error::check_range;
+use crate::error::{check_equal, check_range};
 use crate::types::packed::{Half, LayerShape, MAX_EXTENT, Shapes};
-use crate::{Axis, Element, Pool, Result, Shape};
+use crate::{Axis, Element, Error, Pool, Result, Shape};
+
+/// Codecs work on this many tokens together.
+pub const TILE_TOKENS: usize = kvferry_kernels::packing::TILE_TOKENS as usize;
 
 impl Pool<'_> {
     pub(crate) fn layer_shapes(&self) -> Result<Shapes> {
@@ -49,4 +52,33 @@ pub fn widest_of(layers: &[LayerShape], blocks: usize) -> Shape {
         .flat_map(|layer| layer.halves.iter().map(|&half| of_half(blocks, layer.tokens, half)));
     let widest = halves.reduce(super::widest).expect("a packed block has a layer");
     Shape { layers: layers.len(), kv: layers[0].halves.len(), ..widest }
+}
+
+pub fn with_tokens(mut shapes: Shapes, tokens: usize) -> Shapes {
+    shapes.iter_mut().flatten().for_each(|layer| layer.tokens = tokens);
+    shapes
+}
+
+/// Fails unless tokens can move from layers like `found` to a pool of those `expected`.
+pub fn check_same_cache(found: &Shapes, expected: &Shapes) -> Result<()> {
+    check_equal("its number of joined pools", found.len(), expected.len())?;
+    for (member, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let place = if member == 0 { String::new() } else { format!(" in joined pool {member}") };
+        check_equal(format_args!("its number of layers{place}"), found.len(), expected.len())?;
+        for (layer, (found, expected)) in found.iter().zip(expected).enumerate() {
+            let agree = |(a, b): (&Half, &Half)| {
+                // As in a transfer, integers and bytes of no known type can carry any bits.
+                let is_raw = [a, b].iter().any(|half| matches!(half.element, Element::Integer(_)));
+                (a.heads, a.dim, a.element.bytes()) == (b.heads, b.dim, b.element.bytes())
+                    && (is_raw || a == b)
+            };
+            if found.halves.len() != expected.halves.len()
+                || !found.halves.iter().zip(&expected.halves).all(agree)
+            {
+                let expected = format_args!("{expected}, as the pool's is");
+                return Err(Error::invalid(&format!("its layer {layer}{place}"), found, expected));
+            }
+        }
+    }
+    Ok(())
 }

@@ -1,8 +1,10 @@
 //! Pools whose blocks are contiguous, in an order that users keep on disk.
 
 use super::component::{self, Component};
+use super::shapes;
 use crate::error::check_range;
-use crate::{Axis, Element, Error, Layout, Memory, Pool, Result, Shape, order};
+use crate::types::packed::{LayerShape, Shapes};
+use crate::{Axis, Device, Element, Error, Layout, Memory, Pool, Result, Shape, order};
 
 /// The version of the order of bytes in a block of [`Pool::like`].
 pub const BLOCK_FORMAT: u32 = 1;
@@ -64,11 +66,46 @@ impl<'a> Pool<'a> {
         memory: impl Into<Memory<'a>>,
     ) -> Result<Self> {
         pool.check_is_plain("the pool to make another like")?;
-        let (memory, block_bytes) = (memory.into().unbound(), pool.block_bytes());
+        let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
+        Self::of_sections(pool.device(), members, pool.sections()?, stride, memory.into().unbound())
+    }
+
+    /// A pool of `blocks` of these layers, in the same order.
+    pub(super) fn of_shapes(shapes: &Shapes, blocks: usize, memory: Memory<'a>) -> Result<Self> {
+        let mut sections = Vec::new();
+        for (member, layers) in shapes.iter().enumerate() {
+            let section = |(layer, kv): (usize, usize)| {
+                let LayerShape { tokens, halves } = &layers[layer];
+                let shape = shapes::of_half(blocks, *tokens, halves[kv]);
+                Section { member, layer, kv, shape, element: Some(halves[kv].element) }
+            };
+            let whole = shapes::widest_of(layers, blocks);
+            if layers.iter().flat_map(|layer| &layer.halves).all(|&own| own == layers[0].halves[0])
+            {
+                sections.push(Section { shape: whole, ..section((0, 0)) });
+            } else {
+                let each = (0..whole.layers).flat_map(|at| (0..whole.kv).map(move |kv| (at, kv)));
+                sections.extend(each.map(section));
+            }
+        }
+        let members = shapes.iter().map(|layers| shapes::widest_of(layers, blocks)).collect();
+        let stride = sections.iter().map(|section| bytes_of_a_block(section.shape)).sum();
+        Self::of_sections(&Device::cpu(), members, sections, stride, memory.unbound())
+    }
+
+    fn of_sections(
+        device: &Device,
+        members: Vec<Shape>,
+        sections: Vec<Section>,
+        stride: usize,
+        memory: Memory<'static>,
+    ) -> Result<Self> {
+        let each = sections.iter().map(|section| bytes_of_a_block(section.shape));
+        let (blocks, block_bytes) = (members[0].blocks, each.fold(0, usize::saturating_add));
         let bytes = check_room(memory, blocks, block_bytes, stride)?;
 
         let (mut components, mut start) = (Vec::new(), 0usize);
-        for Section { member, layer, kv, shape, element } in pool.sections()? {
+        for Section { member, layer, kv, shape, element } in sections {
             let whole = Shape { blocks, ..shape };
             let layout = Layout::new(whole, order::OPERATIONAL)?.padded(Axis::Block, stride)?;
             let parts = vec![memory.slice(start.min(bytes)..)?.slice(..layout.part_bytes())?];
@@ -82,15 +119,8 @@ impl<'a> Pool<'a> {
             });
             start = start.saturating_add(bytes_of_a_block(shape));
         }
-        let members = pool.inner.members.iter().map(|&shape| Shape { blocks, ..shape }).collect();
         let layout = components[0].layout.clone();
-        Self::assemble(
-            &super::device_for(pool.device(), memory)?,
-            members,
-            components,
-            layout,
-            None,
-        )
+        Self::assemble(&super::device_for(device, memory)?, members, components, layout, None)
     }
 
     /// One for each joined pool whose layers are alike, and else one for each layer's K or V.

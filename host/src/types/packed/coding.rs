@@ -63,6 +63,12 @@ fn lossy(codec: Codec, layer: &LayerShape, kv: usize, has_attention: bool) -> (C
 }
 
 impl Format {
+    /// The format that only adds checksums.
+    pub fn exact(shapes: &Shapes) -> Result<Self> {
+        let of_layer = |layer: &LayerShape| vec![(Coding::Exact, false); layer.halves.len()];
+        Self::new(Codec::Lossless, shapes, &Vec::from_iter(shapes.iter().flatten().map(of_layer)))
+    }
+
     /// The format in which `codec` packs those layers, but for `exact_layers`.
     pub fn choose(codec: Codec, shapes: &Shapes, exact_layers: &[usize]) -> Result<Self> {
         check_takes_some(codec, shapes)?;

@@ -52,6 +52,22 @@ fn check_header(whose: &str, first: Field, found: [u32; 4], expected: [u32; 4]) 
 impl Format {
     /// That of the block in `bytes`, which has all its tiles.
     pub fn read(whose: &str, bytes: &[u8]) -> Result<Self> {
+        let format = Self::read_headers(whose, bytes)?;
+        check_length(whose, bytes, format.length).map(|()| format)
+    }
+
+    /// A block's bytes up to its tiles, with zeros for the checksums.
+    pub fn headers(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.tiles_offset];
+        let layers = self.layers().map(|layer| (layer.header_offset, layer.header));
+        for (offset, header) in layers.chain([(0, self.header)]) {
+            bytes[offset..][..HEADER].copy_from_slice(bytemuck::bytes_of(&header));
+        }
+        bytes
+    }
+
+    /// That of the block that starts with `bytes`.
+    pub fn read_headers(whose: &str, bytes: &[u8]) -> Result<Self> {
         check_length(whose, bytes, HEADER)?;
         let header @ [_, encoding, layers, tiles] = header_at(bytes, 0);
         let codec = Codec::ALL.into_iter().find(|codec| codec.number() == encoding >> 8);
@@ -96,7 +112,7 @@ impl Format {
             codings.push(own);
         }
         let format = Self::new(codec, &shapes, &codings)?;
-        check_length(whose, bytes, format.length)?;
+        check_length(whose, bytes, format.tiles_offset)?;
         format.check_headers(whose, bytes).map(|()| format)
     }
 

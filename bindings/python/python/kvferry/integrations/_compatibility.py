@@ -11,6 +11,7 @@ TESTED = {
     "sglang": ("1.0.1",),
     "lmcache": ("0.5.7.post1",),
     "transformers": ("5.17.0", "5.27.1"),
+    "nixl": ("1.5.2",),
 }
 _OVERRIDE = "KVFERRY_UNTESTED_ENGINE"
 
