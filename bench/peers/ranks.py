@@ -128,8 +128,9 @@ def over_gloo(cache: Cache, host: Any) -> None:
 
 
 def over_tcp(cache: Cache, host: Any, agent: Agent) -> None:
+    options = {"agent": agent.own, "through_host": True}
     ours = {
-        codec or "plain": cache.by_kvferry(over_nixl, agent.peer, codec, agent=agent.own)
+        codec or "plain": cache.by_kvferry(over_nixl, agent.peer, codec, **options)
         for codec in ERRORS
     }
     # A read is slower still.
@@ -148,7 +149,7 @@ def beside_descriptors(cache: Cache, agent: Agent) -> None:
 
 def run(rank: int, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    tcp, fastest, kept = Agent("tcp"), Agent("all"), []
+    tcp, fastest, kept = Agent("tcp,cuda_copy"), Agent("all"), []
     for name, heads in (("TP4", 2), ("TP8", 1)):
         caches = [Cache(heads, page_tokens) for page_tokens in (16, 64)]
         host = torch.randint(256, [caches[0].nbytes], dtype=torch.uint8)

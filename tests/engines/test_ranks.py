@@ -165,14 +165,26 @@ def test_a_sender_of_the_same_version_is_understood_and_no_other():
     cache = torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)
     kv = kvferry.Pool(cache, "block token kv dim"), [0], 8, None
     with pytest.raises(ValueError, match="protocol is 4 on the sender, but 3 on the receiver"):
-        calls.receive(Replay(protocol=4), kv, 17, 5, bool)
-    calls.receive(sender := Replay(), kv, 17, 5, bool)
+        calls.receive(Replay(protocol=4), kv, 17, 5, False)
+    calls.receive(sender := Replay(), kv, 17, 5, False)
     assert cache.ravel().equal((torch.arange(1024) / 64).bfloat16())
-    assert sender.answer == {
-        "kind": "end",
-        "serial": sender.sample["offer"]["serial"],
-        "error": None,
-    }
+    assert (sender.answer["kind"], sender.answer["error"]) == ("end", None)
+
+
+def test_a_call_that_meets_a_withdrawn_offer_waits_for_the_next():
+    class TimedOut(Replay):
+        def _post(self, message):
+            if json.loads(message).get("serial") != 1:
+                return super()._post(message)
+            self.on_posted()
+            end = {"kind": "end", "serial": 1, "error": ["TimeoutError", ""], "is_withdrawn": True}
+            for each in (end, self.sample["offer"]):
+                self.on_message(json.dumps(each))
+
+    cache = torch.zeros(1, 8, 2, 64, dtype=torch.bfloat16)
+    kv = kvferry.Pool(cache, "block token kv dim"), [0], 8, None
+    calls.receive(TimedOut(serial=1), kv, 17, 5, False)
+    assert cache.ravel()[-1] == 16
 
 
 @pytest.mark.parametrize(
@@ -182,4 +194,4 @@ def test_a_sender_of_the_same_version_is_understood_and_no_other():
 def test_the_back_end_is_chosen_by_device(monkeypatch, config, takes_gpu):
     monkeypatch.setattr(torch.distributed, "get_backend", lambda _: "undefined")
     monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: config)
-    assert distributed._reaches(None)(0) == takes_gpu
+    assert distributed._takes_gpu(None) == takes_gpu

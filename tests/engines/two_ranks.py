@@ -120,7 +120,8 @@ def case_fp8_no_tokens_and_a_host_pool():
         cache = usual(dtype=torch.float8_e4m3fn)
         cache.call(codec)
         cache.check()
-    assert usual(tokens=0).call() is not None
+    empty = usual(tokens=0)
+    assert empty.call() in (0, empty)
     for on_host in range(2):
         cache = Cache(values(2), RANK == 0, "cpu" if RANK == on_host else DEVICE)
         cache.call("lossless")
@@ -422,3 +423,6 @@ def nixl_the_caller_s_agent_keeps_its_notifications():
 for line in sys.stdin:
     globals()[line.strip()]()
     print("passed", flush=True)
+# Otherwise kvferry's own groups are left to the exit.
+if TRANSPORT == "nixl":
+    dist.destroy_process_group()

@@ -185,7 +185,7 @@ pub fn on_the_gpu(device: &Device) {
         );
         assert_refused(
             transfer(&gpu, &gpu, [0], [1]).plan(&via(Route::Staged)),
-            "between the host and the device",
+            "between the host and a GPU",
         );
         assert_refused(
             permute(&gpu, &pinned).plan(&via(Route::Staged).staging_bytes(1024)),

@@ -63,7 +63,7 @@ fn main() -> ExitCode {
         mistakes::leaving_an_edge_out_of_a_graph;
         mistakes::leaving_a_stream_unjoined;
         mistakes::allocating_in_a_capture;
-        mistakes::touching_the_other_gpu => "a kernel on GPU 1 touched";
+        mistakes::touching_the_other_gpu, "KVFERRY_SIMULATED_PEER_ACCESS" = "0" => "a kernel on GPU 1 touched";
         mistakes::touching_a_hole => "a kernel on GPU 1 touched";
         mistakes::batching_registered_memory, "KVFERRY_SIMULATED_WSL" = "1";
         recovery::work_is_over_whichever_wait_fails;

@@ -7,7 +7,6 @@ which heads go to whom. Any number of threads may call at once, each with its ow
 import operator
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -42,9 +41,9 @@ def _link(peer: int, group: Any) -> GroupLink:
         return links[peer]
 
 
-def _reaches(group: Any) -> Callable[[int], bool]:
+def _takes_gpu(group: Any) -> bool:
     """`get_backend` may say "undefined", so this reads the back end of each kind of device."""
-    return lambda _: "cuda:nccl" in dist.get_backend_config(group)
+    return "cuda:nccl" in dist.get_backend_config(group)
 
 
 def send(
@@ -66,7 +65,7 @@ def send(
     raises whatever either side refuses, `TimeoutError` after `timeout` seconds, or `PeerLost`.
     """
     kv, coding = (pool, blocks, tokens, heads), (codec, exact_layers)
-    return calls.send(_link(dst, group), kv, coding, request, timeout, _reaches(group))
+    return calls.send(_link(dst, group), kv, coding, request, timeout, _takes_gpu(group))
 
 
 def receive(
@@ -86,4 +85,4 @@ def receive(
     written after the call has ended. It raises as `send` does.
     """
     kv = pool, blocks, tokens, heads
-    calls.receive(_link(src, group), kv, request, timeout, _reaches(group))
+    calls.receive(_link(src, group), kv, request, timeout, _takes_gpu(group))

@@ -6,7 +6,6 @@ Each side must first have added the other's metadata to its agent, with `add_rem
 
 import secrets
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import nixl
@@ -38,7 +37,8 @@ def default_agent() -> Any:
         return _default_agent
 
 
-def _link(peer: str | bytes, agent: Any, through_host: bool) -> tuple[Link, Callable[[int], bool]]:
+def _link(peer: str | bytes, agent: Any, through_host: bool) -> tuple[Link, bool]:
+    """The link, and whether chunks may lie on a GPU."""
     # `add_remote_agent` returns the name as bytes.
     name = peer.decode() if isinstance(peer, bytes) else peer
     if not isinstance(name, str):
@@ -51,8 +51,8 @@ def _link(peer: str | bytes, agent: Any, through_host: bool) -> tuple[Link, Call
         raise ValueError(
             f"the other agent is {name!r}, but must be one that add_remote_agent added"
         )
-    endpoint = _endpoints[agent]
-    return endpoint.link(name), lambda gpu: not through_host and endpoint.reaches(gpu)
+    takes_gpu = any("VRAM_SEG" in kinds for kinds in agent.backend_mems.values())
+    return _endpoints[agent].link(name), takes_gpu and not through_host
 
 
 def send(
@@ -75,8 +75,8 @@ def send(
     raises whatever either side refuses, `TimeoutError` after `timeout` seconds, or `PeerLost`.
     `through_host`, on either side, gives NIXL pinned memory even if both pools are on GPUs.
     """
-    (link, reaches), kv = _link(dst, agent, through_host), (pool, blocks, tokens, heads)
-    return calls.send(link, kv, (codec, exact_layers), request, timeout, reaches)
+    (link, takes_gpu), kv = _link(dst, agent, through_host), (pool, blocks, tokens, heads)
+    return calls.send(link, kv, (codec, exact_layers), request, timeout, takes_gpu)
 
 
 def receive(
@@ -96,5 +96,5 @@ def receive(
     A chunk is written only once all of it has arrived and has passed its checksums, and nothing is
     written after the call has ended. It raises as `send` does.
     """
-    link, reaches = _link(src, agent, through_host)
-    calls.receive(link, (pool, blocks, tokens, heads), request, timeout, reaches)
+    link, takes_gpu = _link(src, agent, through_host)
+    calls.receive(link, (pool, blocks, tokens, heads), request, timeout, takes_gpu)

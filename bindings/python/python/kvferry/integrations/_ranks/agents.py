@@ -167,7 +167,6 @@ class Endpoint:
         self._shared = agent.agent = _SharedAgent(agent.agent)
         self._links: dict[str, _AgentLink] = {}
         self._lock, self._is_stopping = threading.Lock(), False
-        self._reached: dict[int, bool] = {}
         self._thread = threading.Thread(None, self._poll, "kvferry", daemon=True)
         self._thread.start()
         atexit.register(self._stop)
@@ -178,18 +177,6 @@ class Endpoint:
             if name not in self._links or self._links[name].loss is not None:
                 self._links[name] = _AgentLink(self, name)
             return self._links[name]
-
-    def reaches(self, gpu: int) -> bool:
-        """An agent lists VRAM even if UCX_TLS leaves CUDA out, and then refuses to register it."""
-        if gpu not in self._reached:
-            try:
-                self.buffers.give_back(Kind(1, gpu), self.buffers.take(Kind(1, gpu)))
-                self._reached[gpu] = True
-            except Exception as error:
-                if not type(error).__name__.startswith("nixl"):
-                    raise
-                self._reached[gpu] = False
-        return self._reached[gpu]
 
     def _deliver(self) -> bool:
         notifications = self._shared.take_ours()

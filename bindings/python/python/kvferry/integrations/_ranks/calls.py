@@ -5,12 +5,13 @@ import contextlib
 import operator
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import kvferry
 
 from .chunks import Request
+from .errors import Withdrawn
 from .link import PROTOCOL, Call, Link
 from .matching import Id
 from .memory import Kind
@@ -19,7 +20,9 @@ TIMEOUT = 60.0
 
 
 @contextlib.contextmanager
-def _calling(link: Link, request: Id, timeout: float | None, is_sender: bool) -> Iterator[Call]:
+def _calling(
+    link: Link, request: Id, timeout: float | None, start: float, is_sender: bool
+) -> Iterator[Call]:
     """Whatever the body raises, the peer's call raises too."""
     if request is not None and not isinstance(request, str):
         if not hasattr(request, "__index__"):
@@ -30,7 +33,7 @@ def _calling(link: Link, request: Id, timeout: float | None, is_sender: bool) ->
         if timeout is not None:
             if not timeout > 0:
                 raise ValueError(f"timeout is {timeout}, but must be over 0 seconds, or None")
-            call.deadline = time.monotonic() + timeout
+            call.deadline = start + timeout
         yield call
     except BaseException as error:
         link.end(call, error)
@@ -50,11 +53,10 @@ def send(
     coding: tuple[str | None, Any],
     request: Id,
     timeout: float | None,
-    reaches: Callable[[int], bool],
+    takes_gpu: bool,
 ) -> int:
-    """`kv` is the pool, the blocks, the tokens and the heads. `reaches` says whether the transport
-    takes the memory of a GPU."""
-    with _calling(link, request, timeout, is_sender=True) as call:
+    """`kv` is the pool, the blocks, the tokens and the heads, and `coding` is as for `Request`."""
+    with _calling(link, request, timeout, time.monotonic(), is_sender=True) as call:
         # 1. Agree with the receiver.
         own = Request(*kv, *coding, is_sender=True)
         call.tokens = own.tokens
@@ -62,7 +64,7 @@ def send(
             "tokens": own.tokens,
             "headers": base64.b64encode(zlib.compress(own.wire.headers())).decode(),
             "step": own.step,
-            "on_gpu": own.gpu is not None and reaches(own.gpu),
+            "on_gpu": own.gpu is not None and takes_gpu,
         }
         terms = link.enter(call, offer)
         own.cut(terms["chunk_tokens"], terms["buffer_bytes"])
@@ -87,30 +89,34 @@ def receive(
     kv: tuple[kvferry.Pool, Any, int, Any],
     request: Id,
     timeout: float | None,
-    reaches: Callable[[int], bool],
+    takes_gpu: bool,
 ) -> None:
-    with _calling(link, request, timeout, is_sender=False) as call:
-        # 1. Agree with the sender.
-        own = Request(*kv, is_sender=False)
-        call.tokens, on_gpu = own.tokens, own.gpu is not None and reaches(own.gpu)
-        offer = link.enter(call)
-        for name, value in (("protocol", PROTOCOL), ("tokens", own.tokens)):
-            if offer[name] != value:
-                raise ValueError(
-                    f"{name} is {offer[name]} on the sender, but {value} on the receiver"
-                )
-        own.adopt(zlib.decompress(base64.b64decode(offer["headers"])))
-        chunk_tokens, buffer_bytes = own.choose_chunk(offer["step"])
-        own.cut(chunk_tokens, buffer_bytes)
-        on_gpu = on_gpu and offer["on_gpu"]
-        call.kind = _buffers(own, on_gpu)
-        link.accept(call, chunk_tokens=chunk_tokens, buffer_bytes=buffer_bytes, on_gpu=on_gpu)
+    start = time.monotonic()
+    while True:
+        with contextlib.suppress(Withdrawn):
+            with _calling(link, request, timeout, start, is_sender=False) as call:
+                return _fill(link, call, Request(*kv, is_sender=False), takes_gpu)
 
-        # 2. Unpack each chunk while those after it are on their way.
-        for first in own.firsts:
-            chunk = link.next_chunk(call)
-            try:
-                own.unpack(first, chunk.buffer, chunk.is_exact, chunk.stamp)
-            finally:
-                link.release(chunk)
-            call.moved += own.count(first)
+
+def _fill(link: Link, call: Call, own: Request, takes_gpu: bool) -> None:
+    # 1. Agree with the sender.
+    call.tokens, on_gpu = own.tokens, own.gpu is not None and takes_gpu
+    offer = link.enter(call)
+    for name, value in (("protocol", PROTOCOL), ("tokens", own.tokens)):
+        if offer[name] != value:
+            raise ValueError(f"{name} is {offer[name]} on the sender, but {value} on the receiver")
+    own.adopt(zlib.decompress(base64.b64decode(offer["headers"])))
+    chunk_tokens, buffer_bytes = own.choose_chunk(offer["step"])
+    own.cut(chunk_tokens, buffer_bytes)
+    on_gpu = on_gpu and offer["on_gpu"]
+    call.kind = _buffers(own, on_gpu)
+    link.accept(call, chunk_tokens=chunk_tokens, buffer_bytes=buffer_bytes, on_gpu=on_gpu)
+
+    # 2. Unpack each chunk while those after it are on their way.
+    for first in own.firsts:
+        chunk = link.next_chunk(call)
+        try:
+            own.unpack(first, chunk.buffer, chunk.is_exact, chunk.stamp)
+        finally:
+            link.release(chunk)
+        call.moved += own.count(first)

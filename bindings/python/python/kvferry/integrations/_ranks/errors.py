@@ -14,6 +14,10 @@ class PeerLost(ConnectionError):
         self.tokens = tokens
 
 
+class Withdrawn(Exception):
+    """The sender gave up before it heard of the receiver, who may still meet its next try."""
+
+
 def describe(error: BaseException) -> list[str]:
     kind = next((each for each in _TYPES if isinstance(error, each)), RuntimeError)
     return [kind.__name__, str(error) or type(error).__name__]

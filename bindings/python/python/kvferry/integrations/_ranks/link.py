@@ -214,7 +214,9 @@ class Link(abc.ABC):
             self._by_serial.pop(call.serial, None)
             self._matcher.withdraw(call)
             if call.serial and not call.peer_has_ended:
-                self._say("end", serial=call.serial, error=call.failure)
+                # Only a call with an id can be tried again.
+                is_withdrawn = call.terms is None and call.request is not None
+                self._say("end", serial=call.serial, error=call.failure, is_withdrawn=is_withdrawn)
             if call.request is None and not (call.terms or call.peer_has_ended):
                 self._needs_ids[call.is_sender] = True
             self._drop_chunks(call)
@@ -291,10 +293,13 @@ class Link(abc.ABC):
         if chunk := self._in_flight[True].pop(key, None):
             self.release(chunk)
 
-    def _on_end(self, serial: int, error: list[str] | None) -> None:
+    def _on_end(self, serial: int, error: list[str] | None, is_withdrawn: bool = False) -> None:
         if call := self._by_serial.get(serial):
             call.peer_has_ended = True
-            call.error = errors.from_peer(self.peer, error) if error else None
+            if error:
+                call.error = (
+                    errors.Withdrawn() if is_withdrawn else errors.from_peer(self.peer, error)
+                )
         for offer in self._matcher.offers():
             if offer["serial"] == serial:
                 self._matcher.withdraw(offer)

@@ -77,7 +77,13 @@ class Scratch:
         return kvferry.plan(next(pools), next(pools), range(len(rows)), range(len(rows)))
 
 
-@functools.cache
+_scratches: dict[tuple[int | None, bool], Scratch] = {}
+_scratches_lock = threading.Lock()
+
+
 def scratch_of(gpu: int | None, is_sender: bool) -> Scratch:
     """Sending and receiving have one each, so that neither waits for the other."""
-    return Scratch(gpu)
+    with _scratches_lock:
+        if (gpu, is_sender) not in _scratches:
+            _scratches[gpu, is_sender] = Scratch(gpu)
+        return _scratches[gpu, is_sender]
