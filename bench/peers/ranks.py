@@ -93,8 +93,8 @@ class Agent:
         self.own = nixl.nixl_agent(f"{transports} {dist.get_rank()}")
         self.peer = self.own.add_remote_agent(swap(self.own.get_agent_metadata()))
 
-    def direct(self, memory: Any, starts: Any, nbytes: int) -> dict[str, Move]:
-        """A write and a read of the pieces of `memory` that start at those offsets."""
+    def write(self, memory: Any, starts: Any, nbytes: int) -> Move:
+        """Of the pieces of `memory` that start at those offsets. A read is slower."""
         agent, kind = self.own, "VRAM" if memory.is_cuda else "DRAM"
         agent.add_remote_agent(
             swap(agent.get_partial_agent_metadata(agent.register_memory(memory)))
@@ -104,9 +104,9 @@ class Agent:
         there = agent.prep_xfer_dlist(self.peer, swap(pieces), kind)
         all_of_them = np.arange(len(pieces), dtype=np.int32)
 
-        def move(operation: str, rank: int) -> None:
-            if dist.get_rank() == rank:
-                handle = agent.make_prepped_xfer(operation, here, all_of_them, there, all_of_them)
+        def move() -> None:
+            if dist.get_rank() == 0:
+                handle = agent.make_prepped_xfer("WRITE", here, all_of_them, there, all_of_them)
                 state = agent.transfer(handle)
                 while state == "PROC":
                     time.sleep(1e-4)
@@ -114,10 +114,7 @@ class Agent:
                 assert state == "DONE"
                 handle.release()
 
-        return {
-            "write": functools.partial(move, "WRITE", 0),
-            "read": functools.partial(move, "READ", 1),
-        }
+        return move
 
 
 def over_gloo(cache: Cache, host: Any) -> None:
@@ -133,16 +130,15 @@ def over_tcp(cache: Cache, host: Any, agent: Agent) -> None:
         codec or "plain": cache.by_kvferry(over_nixl, agent.peer, codec, **options)
         for codec in ERRORS
     }
-    # A read is slower still.
-    peers = {"one write from the host": agent.direct(host, [0], host.nbytes)["write"]}
+    peers = {"one write from the host": agent.write(host, [0], host.nbytes)}
     compare("NIXL over TCP", cache, peers, ours)
 
 
 def beside_descriptors(cache: Cache, agent: Agent) -> None:
     page, array = cache.array[0, 0], cache.array
     pages = (np.arange(LAYERS)[:, None] * array.shape[1] + cache.blocks).ravel()
-    peers = agent.direct(array, (pages * page.nbytes).tolist(), page.nbytes)
-    peers = {name: cache.checked(move) for name, move in peers.items()}
+    write = agent.write(array, (pages * page.nbytes).tolist(), page.nbytes)
+    peers = {"a descriptor for each": cache.checked(write)}
     ours = {"kvferry": cache.by_kvferry(over_nixl, agent.peer, None, agent=agent.own)}
     compare(f"NIXL, {len(pages):,} pages of {len(page)} tokens", cache, peers, ours)
 
@@ -150,9 +146,9 @@ def beside_descriptors(cache: Cache, agent: Agent) -> None:
 def run(rank: int, folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     tcp, fastest, kept = Agent("tcp,cuda_copy"), Agent("all"), []
-    for name, heads in (("TP4", 2), ("TP8", 1)):
+    for name, heads in (("TP8", 1), ("TP4", 2)):
         caches = [Cache(heads, page_tokens) for page_tokens in (16, 64)]
-        host = torch.randint(256, [caches[0].nbytes], dtype=torch.uint8)
+        host = torch.randint(256, [caches[0].nbytes], dtype=torch.uint8, device="cuda").cpu()
         # The agents hold this memory's registrations to the end.
         kept.append((caches, host))
         if rank == 0:

@@ -6,6 +6,7 @@ and gloo cannot stop waiting for a message without closing every connection of i
 
 import contextlib
 import functools
+import itertools
 import os
 import queue
 import secrets
@@ -24,6 +25,8 @@ from .memory import Buffers
 # The calls keep their own time.
 _FOREVER = timedelta(days=3650)
 _FRAME_BYTES = 1024
+# One thread copies all of a connection's bytes, so a second nearly doubles the speed.
+_GLOO_CONNECTIONS = 2
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 _environment = threading.Lock()
 
@@ -107,7 +110,7 @@ class _Nccl:
 
 
 class GroupLink(Link):
-    """Messages have one connection, and chunks one for each direction and pair of devices.
+    """Messages have one connection, and chunks have others for each direction and pair of devices.
 
     Each connection has a thread, since a wait on it can be neither polled nor interrupted.
     """
@@ -119,6 +122,7 @@ class GroupLink(Link):
         self._connections: dict[str, _Gloo | _Nccl] = {}
         self._jobs: dict[str, queue.SimpleQueue[Callable[[], None] | None]] = {}
         self._threads: list[threading.Thread] = []
+        self._gloo_turns = itertools.cycle(range(_GLOO_CONNECTIONS))
         self._later("read", self._read)
 
     def _later(self, thread: str, job: Callable[[], None]) -> None:
@@ -198,6 +202,8 @@ class GroupLink(Link):
     def _expect(self, chunk: Chunk) -> str:
         """The place is a connection. Both ranks queue its chunks in the order of the pulls."""
         use = f"chunks from {self._ranks[1]}:{chunk.gpu} to {chunk.call.kind.gpu}"
+        if chunk.gpu is None:
+            use += f", {next(self._gloo_turns)}"
         self._push(chunk, use)
         return use
 

@@ -16,8 +16,8 @@ from .matching import Id, Matcher
 from .memory import Buffers, Kind
 
 PROTOCOL = 3
-# The chunks in each direction that may hold a buffer: one is packed, one travels, one is unpacked.
-WINDOW = 3
+# The chunks in each direction that may hold a buffer: one is packed, two travel, one is unpacked.
+WINDOW = 4
 _OUT_OF_STEP = (
     "request is None, but must be an id: an earlier call with none ended before it met the "
     "peer's, so their order no longer pairs them"
