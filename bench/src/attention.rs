@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use kvferry::validate::{AttentionJob, Harness, MaskPattern};
-use kvferry::{AttentionShape, Diagonal};
+use kvferry::{AttentionShape, Diagonal, Fp8};
 
 use crate::machine::Machine;
 use crate::table::{Table, microseconds, say, teraflops};
@@ -21,6 +21,12 @@ enum Mask {
     RandomBlocks,
     None,
     Causal,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    E4m3,
+    E5m2,
 }
 
 /// By default, with a random mask, random query lengths and a packed output.
@@ -72,9 +78,9 @@ pub struct Arguments {
     /// Make V the start of K, as in MLA.
     #[arg(long)]
     values_in_keys: bool,
-    /// Keep K and V in FP8.
-    #[arg(long)]
-    fp8: bool,
+    /// Keep K and V in FP8, by default as e4m3.
+    #[arg(long, value_enum, num_args = 0..=1, default_missing_value = "e4m3")]
+    fp8: Option<Format>,
     /// A soft cap on the scores.
     #[arg(long)]
     softcap: Option<f32>,
@@ -114,7 +120,9 @@ impl Arguments {
         job.is_packed = [self.packed, self.packed, !self.padded_output];
         (job.element, job.page_tokens, job.seed) = (self.dtype.into(), self.page_tokens, self.seed);
         (job.value_dim, job.has_values_in_keys) = (self.value_size, self.values_in_keys);
-        (job.has_fp8_cache, job.softcap, job.has_sinks) = (self.fp8, self.softcap, self.sinks);
+        (job.softcap, job.has_sinks) = (self.softcap, self.sinks);
+        job.fp8_cache =
+            self.fp8.map(|format| if format == Format::E4m3 { Fp8::E4M3 } else { Fp8::E5M2 });
         Ok(job)
     }
 }

@@ -32,19 +32,21 @@ impl Entry {
     }
 }
 
-/// An array of the entries of a table of variants, and then of some others.
+/// An array of the entries of some tables of variants and, after a semicolon, of some others.
 #[macro_export]
 macro_rules! entries_of {
-    ($variants:expr $(, $other:expr)*) => {{
-        const OTHERS: &[Entry] = &[$($other),*];
-        let (mut entries, mut index) = ([$variants[0].entry; $variants.len() + OTHERS.len()], 0);
-        while index < entries.len() {
-            entries[index] = match index.checked_sub($variants.len()) {
-                None => $variants[index].entry,
-                Some(other) => OTHERS[other],
-            };
-            index += 1;
-        }
+    ($($variants:ident),+ $(; $($other:expr),+)?) => {{
+        const OTHERS: &[Entry] = &[$($($other),+)?];
+        let mut entries = [[$($variants[0].entry),+][0]; $($variants.len() +)+ OTHERS.len()];
+        let mut next = 0;
+        $(
+            let first = next;
+            while next - first < $variants.len() {
+                entries[next] = $variants[next - first].entry;
+                next += 1;
+            }
+        )+
+        entries.split_at_mut(next).1.copy_from_slice(OTHERS);
         entries
     }};
 }

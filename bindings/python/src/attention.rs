@@ -46,8 +46,7 @@ pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
             attention.fp8_cache(format, k_scale, cache_scale(&mut call, &arguments, "v_scale")?);
     } else if arguments.optional("k_scale")?.or(arguments.optional("v_scale")?).is_some() {
         let element = inputs.k.element;
-        let message =
-            format!("k_scale or v_scale is given, but k and v hold {element}, not float8_e4m3fn");
+        let message = format!("k_scale or v_scale is given, but k and v hold {element}, not FP8");
         return Err(PyValueError::new_err(message));
     }
     if let Some(sinks) = call.optional(&arguments, "sinks")? {

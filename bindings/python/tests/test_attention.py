@@ -121,19 +121,21 @@ def test_a_cap_a_bias_and_sinks(torch, queries, portable):
 
 @both_paths
 @pytest.mark.parametrize("size", [1e-20, 1, 1e20])
-def test_an_fp8_cache_that_write_filled(torch, size, portable):
+@pytest.mark.parametrize("queries", [3, 40])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_an_fp8_cache_that_write_filled(torch, size, queries, dtype, portable):
     """Queries of any size in bf16 are scaled into f16's range."""
-    cache = torch.zeros(20, 2, 16, 256, device="cuda").to(torch.float8_e4m3fn)
+    cache = torch.zeros(20, 2, 16, 256, device="cuda").to(getattr(torch, dtype))
     k, v = normal(torch, 2, 300, 2, 128, dtype="bfloat16")
     scales = {"k_scale": torch.tensor([0.02, 0.05], device="cuda"), "v_scale": 0.03}
     kvferry.write(kvferry.Pool(cache, "block head token (kv dim)"), 0, k, v, range(300), **scales)
-    q, scale = normal(torch, 1, 8, 3, 128, dtype="bfloat16") * size, 0.1 / size
+    q, scale = normal(torch, 1, 8, queries, 128, dtype="bfloat16") * size, 0.1 / size
     tables = {"block_table": [list(range(20))], "key_lengths": [300]}
     out = kvferry.attention(
         q, *cache.chunk(2, -1), scale=scale, **tables, **scales, portable=portable
     )
     k, v = cache.double().transpose(0, 1).flatten(1, 2)[None, :, :300].chunk(2, -1)
-    k, v, visible = k * scales["k_scale"][:, None, None], v * 0.03, ahead(torch, 3, 300) < 999
+    k, v, visible = k * scales["k_scale"][:, None, None], v * 0.03, ahead(torch, queries, 300) < 999
     assert_rounds_to(out, reference(q.double(), k, v, visible, scale)[0], 2**-8)
 
 
@@ -205,9 +207,8 @@ def test_bad_arguments(torch):
         ({"mask": q[:, 0, :, :10].float()}, TypeError, "must hold bools"),
         ({"cu_seqlens_q": [0, 8, 4]}, ValueError, "entry 2 of the query starts is 4"),
         ({"window": (-2, 0)}, ValueError, r"window\[0\] is -2"),
-        ({"k_scale": 2.0}, ValueError, "k and v hold f16, not float8_e4m3fn"),
+        ({"k_scale": 2.0}, ValueError, "k and v hold f16, not FP8"),
         ({"k": q.to(torch.float8_e4m3fn)}, TypeError, "v holds f16, but must hold .* like k"),
-        (dict.fromkeys("kv", q.to(torch.float8_e5m2)), ValueError, "is e5m2, but must be e4m3"),
         ({"bias": q[0]}, ValueError, r"broadcasts to \[2, 4, 10, 10\]"),
         ({"sinks": q[0, 0, 0]}, ValueError, r"sinks has the shape \[64\], but must have \[4\]"),
         ({"out": q}, ValueError, "the output overlaps Q"),

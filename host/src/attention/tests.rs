@@ -8,7 +8,7 @@ use super::planner::Checked;
 use crate::exec::compute::Computation;
 use crate::fixtures::{AMPERE, HOPPER, address, assert_refused, memory, params, vast};
 use crate::types::launch::{Hardware, MapShape};
-use crate::{Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Result, Tokens};
+use crate::{Attention, AttentionShape, DenseMask, Diagonal, Element, Fp8, Ids, Result, Tokens};
 
 const SHAPE: AttentionShape =
     AttentionShape { batch: 3, heads: 10, kv_heads: 2, queries: 150, keys: 300, dim: 72 };
@@ -145,7 +145,7 @@ fn a_block_table_may_end_where_its_sequence_does() {
 }
 
 #[test]
-fn hopper_says_why_it_takes_the_portable_kernel() {
+fn hopper_says_why_it_takes_a_kernel() {
     let with_k = |shape, strides| {
         of_tensors(
             shape,
@@ -158,6 +158,8 @@ fn hopper_says_why_it_takes_the_portable_kernel() {
         (with_k(AttentionShape { batch: 1, ..SHAPE }, [3, 72, 144]), "wgmma"),
         (attention(AttentionShape { keys: 0, ..SHAPE }), "an empty tensor"),
         (paged(24), "multiples of 16 tokens"),
+        (attention(SHAPE).bias(vast(5), Element::F32, [0; 4]), "also adds a bias"),
+        (with_k(SHAPE, [0, 72, 144]).bias(vast(5), Element::F32, [0; 4]), "only the decode kernel"),
     ] {
         let found = plan(attention, HOPPER).unwrap().reason;
         assert!(found.contains(reason), "{found} should be {reason}");
@@ -219,6 +221,29 @@ fn a_packed_mask_fills_its_workspace() {
     assert_eq!([dense.address, dense.batch, dense.row, dense.key], [address(5), 90_000, 600, 2]);
     let dense = told(masked(DenseMask::bytes(vast(5)).strides([0, 0, 320])), AMPERE).0.dense;
     assert_eq!([dense.batch, dense.row, dense.key], [0, 320, 1]);
+    let by_head = plan(masked(DenseMask::bytes(vast(5)).strides([0, 8, 0])), AMPERE).unwrap();
+    assert_eq!(length_of(&by_head, "the workspace"), 16 + 10 * 36 * 1025);
+}
+
+#[test]
+fn a_bias_is_staged_if_it_has_whole_chunks_of_the_kernels_type() {
+    let is_staged = |keys, element, strides| {
+        let attention = attention(AttentionShape { keys, ..SHAPE }).bias(vast(5), element, strides);
+        told(attention, HOPPER).0.stages_bias != 0
+    };
+    assert!(
+        is_staged(304, Element::F16, [0, 0, 304, 1])
+            && is_staged(304, Element::F16, [0, 304, 0, 1])
+    );
+    for (keys, element, strides) in [
+        (300, Element::F16, [0, 0, 304, 1]),
+        (304, Element::Bf16, [0, 0, 304, 1]),
+        (304, Element::F32, [0, 0, 304, 1]),
+        (304, Element::F16, [0, 0, 308, 1]),
+        (304, Element::F16, [0, 0, 608, 2]),
+    ] {
+        assert!(!is_staged(keys, element, strides), "{keys} {element} {strides:?}");
+    }
 }
 
 #[test]
@@ -256,6 +281,7 @@ fn the_lengths_and_the_features_choose_the_kernels() {
     };
     let one = || attention(AttentionShape { queries: 1, ..shape });
     let prefill = "attention_sm90_128x128_f16";
+    let gathering = "attention_gathering_128_f16";
     let decode = "decode_128_f16 attention_merge";
     let mixed = format!("attention_list_work {prefill}");
     for (attention, expected) in [
@@ -263,11 +289,17 @@ fn the_lengths_and_the_features_choose_the_kernels() {
         (one().batch_invariant(), "decode_128_f16".into()),
         (one().workspace(memory(4, 16)), "decode_128_f16".into()),
         (attention(shape), prefill.into()),
+        (attention(shape).fp8_cache(Fp8::E4M3, 1.0, 1.0), gathering.into()),
         (
-            attention(shape).fp8_cache(crate::Fp8::E4M3, 1.0, 1.0),
-            "decode_128_fp8 attention_merge".into(),
+            packed(33, 2000).fp8_cache(Fp8::E4M3, 1.0, 1.0),
+            format!("attention_list_work {gathering} decode_128_e4m3 attention_merge"),
         ),
-        (attention(shape).mask(DenseMask::bytes(vast(5)).strides([0, 8, 0])), decode.into()),
+        (packed(32, 2000).fp8_cache(Fp8::E5M2, 1.0, 1.0), "decode_128_e5m2 attention_merge".into()),
+        (attention(shape).bias(vast(5), Element::F32, [0; 4]), gathering.into()),
+        (
+            attention(shape).mask(DenseMask::bytes(vast(5)).strides([0, 8, 0])),
+            format!("attention_prepare {prefill}"),
+        ),
         (packed(8, 2000), decode.into()),
         (packed(500, 4), decode.into()),
         (packed(500, 2000), format!("{mixed} {decode}")),

@@ -7,6 +7,7 @@ use core::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::WorkTile;
 use crate::common::divisor::Divisor;
 
 /// A tile of a packed mask.
@@ -17,30 +18,34 @@ pub const MASK_ROWS: u32 = 64;
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PackedMask {
-    /// Four u32s for each [batch, key tile, row].
+    /// Four u32s for each [batch, head, key tile, row].
     pub bits: u64,
-    /// A byte for each [batch, key tile, row tile]: whether anything in it is visible.
+    /// A byte for each [batch, head, key tile, row tile]: whether anything in it is visible.
     pub flags: u64,
     pub key_tiles: Divisor,
     /// Padded to whole work tiles.
     pub row_tiles: Divisor,
+    /// 1 if all heads share the mask.
+    pub heads: Divisor,
+    pub unused: u32,
 }
 
 impl PackedMask {
     #[inline(always)]
-    fn row_index(&self, batch: u32, key_tile: u32, row: u32) -> u64 {
+    fn row_index(&self, work: &WorkTile, key_tile: u32, row: u32) -> u64 {
         let rows = self.row_tiles.get() * MASK_ROWS;
-        u64::from(batch * self.key_tiles.get() + key_tile) * u64::from(rows) + u64::from(row)
+        let head = work.batch * self.heads.get() + work.head.min(self.heads.get() - 1);
+        u64::from(head * self.key_tiles.get() + key_tile) * u64::from(rows) + u64::from(row)
     }
 
     #[inline(always)]
-    pub fn bits_at(&self, batch: u32, key_tile: u32, row: u32) -> u64 {
-        self.bits + self.row_index(batch, key_tile, row) * u64::from(MASK_KEYS / 8)
+    pub fn bits_at(&self, work: &WorkTile, key_tile: u32, row: u32) -> u64 {
+        self.bits + self.row_index(work, key_tile, row) * u64::from(MASK_KEYS / 8)
     }
 
     #[inline(always)]
-    pub fn flag_at(&self, batch: u32, key_tile: u32, row: u32) -> u64 {
-        self.flags + self.row_index(batch, key_tile, row) / u64::from(MASK_ROWS)
+    pub fn flag_at(&self, work: &WorkTile, key_tile: u32, row: u32) -> u64 {
+        self.flags + self.row_index(work, key_tile, row) / u64::from(MASK_ROWS)
     }
 
     /// Whether any of the work tile's `rows` sees a key of this tile.
@@ -49,8 +54,8 @@ impl PackedMask {
     /// The mask has been packed, and has this tile.
     #[cfg(target_arch = "nvptx64")]
     #[inline(always)]
-    pub unsafe fn is_visible(&self, work: &super::WorkTile, rows: u32, key_tile: u32) -> bool {
-        let first = self.flag_at(work.batch, key_tile, work.first_row);
+    pub unsafe fn is_visible(&self, work: &WorkTile, rows: u32, key_tile: u32) -> bool {
+        let first = self.flag_at(work, key_tile, work.first_row);
         // SAFETY: the same contract.
         let flag = |tile| unsafe { crate::cuda::memory::load::<8>(first + u64::from(tile), true) };
         (0..rows / MASK_ROWS).fold(0, |any, tile| any | flag(tile)) != 0
@@ -107,19 +112,18 @@ mod tests {
     }
 
     #[test]
-    fn the_packed_mask_has_rows_within_key_tiles_within_sequences() {
-        let mask = PackedMask {
-            bits: 7,
-            flags: 1 << 40,
-            key_tiles: Divisor::new(5),
-            row_tiles: Divisor::new(3),
-        };
-        let places = (0..4).flat_map(|batch| {
-            (0..5).flat_map(move |tile| (0..192).map(move |row| (batch, tile, row)))
-        });
-        for (index, (batch, tile, row)) in (0..).zip(places) {
-            assert_eq!(mask.bits_at(batch, tile, row), 7 + 16 * index);
-            assert_eq!(mask.flag_at(batch, tile, row), (1 << 40) + index / 64);
+    fn the_packed_mask_has_rows_within_key_tiles_within_heads_within_sequences() {
+        let [heads, key_tiles, row_tiles] = [2, 5, 3].map(Divisor::new);
+        let mask = PackedMask { bits: 7, flags: 1 << 40, key_tiles, row_tiles, heads, unused: 0 };
+        let shared = PackedMask { heads: Divisor::new(1), ..mask };
+        for index in 0..4 * 2 * 5 * 192 {
+            let [batch, head, tile, row] =
+                [index / 1920, index / 960 % 2, index / 192 % 5, index % 192];
+            let work = WorkTile { batch, head, ..WorkTile::default() };
+            assert_eq!(mask.bits_at(&work, tile, row), 7 + 16 * u64::from(index));
+            assert_eq!(mask.flag_at(&work, tile, row), (1 << 40) + u64::from(index) / 64);
+            let in_shared = batch * 960 + index % 960;
+            assert_eq!(shared.bits_at(&work, tile, row), 7 + 16 * u64::from(in_shared));
         }
     }
 }

@@ -8,6 +8,8 @@
 #[cfg(target_arch = "nvptx64")]
 mod broadcast;
 pub mod decode;
+#[cfg(all(target_arch = "nvptx64", any(feature = "decode", feature = "attention_hopper")))]
+mod fp8;
 #[cfg(all(target_arch = "nvptx64", feature = "attention_hopper"))]
 mod hopper;
 mod mask;
@@ -35,6 +37,10 @@ pub use work_list::WorkList;
 pub use work_tile::GpuReader;
 pub use work_tile::{Reader, Schedule, WorkTile};
 
+#[cfg(all(target_arch = "nvptx64", feature = "attention_hopper"))]
+use self::hopper::{run_gathering, run_mapped};
+#[cfg(all(target_arch = "nvptx64", feature = "attention"))]
+use self::portable::run as run_portable;
 use crate::manifest::{Builds, Entry, Module};
 
 /// A compiled kernel.
@@ -48,7 +54,7 @@ pub struct Variant {
 /// Declares a table of variants and, on the GPU, their entries.
 macro_rules! variants {
     (
-        $table:ident, $feature:literal, $module:ident, $params:ty, $threads:ident, $shared_bytes:ident;
+        $table:ident, $feature:literal, $run:ident, $params:ty, $threads:ident, $shared_bytes:ident;
         $($f16:ident, $bf16:ident: $dim:literal / $value_dim:literal x $rows:literal x $keys:literal;)*
     ) => {
         pub const $table: [Variant; [$($dim, $dim),*].len()] = [$(
@@ -56,8 +62,8 @@ macro_rules! variants {
             variants!(@row $bf16, true, $dim, $value_dim, $rows, $keys, $params, $threads, $shared_bytes),
         )*];
         $(
-            variants!(@entry $f16, false, $dim, $value_dim, $rows, $keys, $feature, $module, $params);
-            variants!(@entry $bf16, true, $dim, $value_dim, $rows, $keys, $feature, $module, $params);
+            variants!(@entry $f16, false, $dim, $value_dim, $rows, $keys, $feature, $run, $params);
+            variants!(@entry $bf16, true, $dim, $value_dim, $rows, $keys, $feature, $run, $params);
         )*
     };
     (@row $name:ident, $bf16:literal, $dim:literal, $value_dim:literal, $rows:literal, $keys:literal, $params:ty, $threads:ident, $shared_bytes:ident) => {{
@@ -65,20 +71,20 @@ macro_rules! variants {
         let entry = Entry::new::<$params>(stringify!($name), tiling.$threads(), tiling.$shared_bytes());
         Variant { tiling, is_bf16: $bf16, entry }
     }};
-    (@entry $name:ident, $bf16:literal, $dim:literal, $value_dim:literal, $rows:literal, $keys:literal, $feature:literal, $module:ident, $params:ty) => {
+    (@entry $name:ident, $bf16:literal, $dim:literal, $value_dim:literal, $rows:literal, $keys:literal, $feature:literal, $run:ident, $params:ty) => {
         #[cfg(all(target_arch = "nvptx64", feature = $feature))]
         #[unsafe(no_mangle)]
         unsafe extern "ptx-kernel" fn $name(params: $params, own_tables: u64) {
             let addresses = [crate::param_address!($name, 0), own_tables];
             // SAFETY: the host passes a checked plan, on the grid that this tiling asks for.
-            unsafe { $module::run::<$bf16, $rows, { $keys / 2 }, { $value_dim / 2 }, $dim>(&params, addresses) }
+            unsafe { $run::<$bf16, $rows, { $keys / 2 }, { $value_dim / 2 }, $dim>(&params, addresses) }
         }
     };
 }
 
 // For each head size, the largest tile comes first.
 variants! {
-    PORTABLE, "attention", portable, Params, portable_threads, portable_shared_bytes;
+    PORTABLE, "attention", run_portable, Params, portable_threads, portable_shared_bytes;
     kvferry_attention_64x128_f16, kvferry_attention_64x128_bf16: 64 / 64 x 128 x 64;
     kvferry_attention_64x64_f16, kvferry_attention_64x64_bf16: 64 / 64 x 64 x 64;
     kvferry_attention_128x128_f16, kvferry_attention_128x128_bf16: 128 / 128 x 128 x 64;
@@ -87,7 +93,7 @@ variants! {
 }
 
 variants! {
-    HOPPER, "attention_hopper", hopper, HopperParams, hopper_threads, hopper_shared_bytes;
+    HOPPER, "attention_hopper", run_mapped, HopperParams, hopper_threads, hopper_shared_bytes;
     kvferry_attention_sm90_64x192_f16, kvferry_attention_sm90_64x192_bf16: 64 / 64 x 192 x 128;
     kvferry_attention_sm90_64x64_f16, kvferry_attention_sm90_64x64_bf16: 64 / 64 x 64 x 128;
     kvferry_attention_sm90_128x128_f16, kvferry_attention_sm90_128x128_bf16: 128 / 128 x 128 x 128;
@@ -95,6 +101,15 @@ variants! {
     kvferry_attention_sm90_192x128_f16, kvferry_attention_sm90_192x128_bf16: 192 / 128 x 128 x 64;
     kvferry_attention_sm90_256x128_f16, kvferry_attention_sm90_256x128_bf16: 256 / 256 x 128 x 64;
     kvferry_attention_sm90_256x64_f16, kvferry_attention_sm90_256x64_bf16: 256 / 256 x 64 x 64;
+}
+
+// These gather K and V row by row, so they take pages of any size. They also add a bias, and those
+// for f16 widen an FP8 cache, for queries of either type.
+variants! {
+    GATHERING, "attention_hopper", run_gathering, HopperParams, hopper_threads, gathering_shared_bytes;
+    kvferry_attention_gathering_64_f16, kvferry_attention_gathering_64_bf16: 64 / 64 x 128 x 128;
+    kvferry_attention_gathering_128_f16, kvferry_attention_gathering_128_bf16: 128 / 128 x 128 x 128;
+    kvferry_attention_gathering_256_f16, kvferry_attention_gathering_256_bf16: 256 / 256 x 128 x 64;
 }
 
 /// Threads in a block of the kernels below.
@@ -112,14 +127,14 @@ pub const NAIVE: [Entry; 3] = [
 
 pub const PORTABLE_MODULE: Module = Module {
     name: "attention",
-    entries: &crate::entries_of!(PORTABLE, NAIVE[0], NAIVE[1], NAIVE[2]),
+    entries: &crate::entries_of!(PORTABLE; NAIVE[0], NAIVE[1], NAIVE[2]),
     builds: Builds::Portable,
     is_unrolled: true,
 };
 
 pub const HOPPER_MODULE: Module = Module {
     name: "attention_hopper",
-    entries: &crate::entries_of!(HOPPER, decode::MLA[0], decode::MLA[1]),
+    entries: &crate::entries_of!(HOPPER, GATHERING; decode::MLA[0], decode::MLA[1]),
     builds: Builds::Hopper,
     is_unrolled: true,
 };

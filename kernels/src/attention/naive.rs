@@ -6,7 +6,8 @@ use core::f32::consts::{LN_2, LOG2_E};
 use super::work_tile::GpuReader;
 use super::{Params, View, WorkTile};
 use crate::WARP_LANES;
-use crate::cuda::float::{exp2, fma, pack_as, reciprocal, unpack, widen_e4m3};
+use crate::common::element::E5M2;
+use crate::cuda::float::{exp2, fma, pack_as, reciprocal, unpack, widen_fp8};
 use crate::cuda::{memory, warp};
 
 /// One query. Its methods need keys and columns that exist.
@@ -72,13 +73,14 @@ impl Row<'_> {
     /// A pair of elements of a key or a value, as they are stored.
     #[inline(always)]
     fn cached_pair(&self, (address, exists): (u64, bool), pair: u32) -> [f32; 2] {
-        let (is_fp8, pair) = (self.params.is_fp8 != 0, u64::from(pair));
+        let (is_fp8, pair) = (self.params.fp8 != 0, u64::from(pair));
         // SAFETY: the token has this pair.
         let (bytes, halves) = unsafe {
             let bytes = memory::load::<16>(address + 2 * pair, exists && is_fp8);
             (bytes, memory::load::<32>(address + 4 * pair, exists && !is_fp8))
         };
-        let widened = [0, 16].map(|shift| unpack(false, widen_e4m3(bytes)[0] >> shift));
+        let [widened, _] = widen_fp8(self.params.fp8 == E5M2, bytes);
+        let widened = [0, 16].map(|shift| unpack(false, widened >> shift));
         if is_fp8 { widened } else { self.pair(halves) }
     }
 

@@ -110,18 +110,21 @@ pub struct Params {
     pub softcap: f32,
     pub fixed_scales: [f32; 2],
     pub batch: u32,
-    /// Whether K and V hold e4m3.
-    pub is_fp8: u32,
+    /// The FP8 [format](crate::common::element) of K and V, or 0 if they have Q's type.
+    pub fp8: u32,
     /// Keys that a row sees before and after its diagonal.
     pub window: [u32; 2],
     /// Whether the diagonal ends at the last key, rather than starts at the first.
     pub is_bottom_right: u32,
     pub is_bf16: u32,
-    // What prefill never reads comes last, since each line of the constant cache costs a miss.
+    // What plain prefill never reads comes last, since each line of the constant cache costs a miss.
     pub split: Split,
     pub bias: Broadcast,
     /// Of K and V, for each KV head. Where one is absent, `fixed_scales` has it.
     pub scales: [Broadcast; 2],
+    /// Whether the bias has the type of the prefill kernel, and rows of whole, aligned chunks.
+    pub stages_bias: u32,
+    pub unused: u32,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -6,7 +6,9 @@ use core::array;
 
 use cuda_std::thread;
 
-use super::softmax::{OnlineSoftmax, apply_mask, apply_softcap, operand, rescale, window_bits};
+use super::softmax::{
+    OnlineSoftmax, Scaling, apply_mask, apply_softcap, operand, rescale, window_bits,
+};
 use super::work_tile::GpuReader;
 use super::{MASK_KEYS, Params, Tiling, View, WorkTile};
 use crate::WARP_LANES;
@@ -61,7 +63,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     const V: u32 = Self::K + Self::TILING.key_bytes();
     const WORK: u32 = Self::V + Self::TILING.key_bytes();
     /// Holds whether the sequence's tables are wrong.
-    const VERDICT: u32 = Self::WORK + 2 * CHUNK_BYTES;
+    const VERDICT: u32 = Self::WORK + WorkTile::SPILLED_BYTES;
 
     #[inline(always)]
     unsafe fn run(&self, work: &WorkTile) {
@@ -111,7 +113,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 Self::for_m_tiles(|m_tile| {
                     rescale(
                         &mut out[m_tile],
-                        softmax[m_tile].update(&mut scores[m_tile], params.scale),
+                        softmax[m_tile].update(&mut scores[m_tile], [params.scale; 2]),
                     )
                 });
                 // 6. O += P V.
@@ -124,8 +126,9 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 let (row, staging) =
                     (self.m_tile_row(m_tile), shared::base() + self.m_tile_row(0) * ROW_BYTES);
                 let is_wrong = shared::load_u32(shared::base() + Self::VERDICT) != 0;
-                softmax[m_tile].nan_if(is_wrong).epilogue::<BF16, O>(
+                softmax[m_tile].nan_if(is_wrong).epilogue(
                     &out[m_tile],
+                    Scaling::plain(params, BF16),
                     params,
                     work,
                     work.first_row + row,
@@ -147,19 +150,11 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         }
     }
 
-    /// The work tile waits in shared memory, because the accumulators need nearly all the registers.
     #[inline(always)]
     unsafe fn spill_work_tile(&self, work: &WorkTile, end_tile: u32) {
-        let WorkTile { batch, head, first_row, query_start, queries, key_start, keys } = *work;
-        // SAFETY: the module's contract, and nothing reads the work tile before the barrier.
-        unsafe {
-            if thread::thread_idx_x() == 0 {
-                shared::store_chunk(shared::base() + Self::WORK, [batch, head, key_start, keys]);
-                shared::store_chunk(
-                    shared::base() + Self::WORK + CHUNK_BYTES,
-                    [first_row, queries, query_start, end_tile],
-                );
-            }
+        if thread::thread_idx_x() == 0 {
+            // SAFETY: the module's contract, and nothing reads the work tile before the barrier.
+            unsafe { work.spill(shared::base() + Self::WORK, end_tile) };
         }
         thread::sync_threads();
     }
@@ -167,16 +162,13 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     #[inline(always)]
     unsafe fn work_tile(&self) -> WorkTile {
         // SAFETY: the module's contract, and the work tile has been spilled.
-        let [[batch, head, key_start, keys], [first_row, queries, query_start, _]] =
-            [0, CHUNK_BYTES]
-                .map(|offset| unsafe { shared::load_chunk(shared::base() + Self::WORK + offset) });
-        WorkTile { batch, head, first_row, query_start, queries, key_start, keys }
+        unsafe { WorkTile::spilled(shared::base() + Self::WORK) }
     }
 
     #[inline(always)]
     unsafe fn end_tile(&self) -> u32 {
         // SAFETY: the module's contract, and it has been spilled with the work tile.
-        unsafe { shared::load_u32(shared::base() + Self::WORK + 2 * CHUNK_BYTES - 4) }
+        unsafe { WorkTile::spilled_beside(shared::base() + Self::WORK) }
     }
 
     /// A loop this large would be unrolled too late to keep its arrays in registers.
@@ -221,8 +213,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         if !params.is_dense() {
             return window_bits(params, work, first_row, key);
         }
-        let first =
-            params.packed.bits_at(work.batch, key / MASK_KEYS, first_row) + u64::from(4 * lane);
+        let first = params.packed.bits_at(&work, key / MASK_KEYS, first_row) + u64::from(4 * lane);
         // SAFETY: the packed mask has whole work tiles.
         [0, 128].map(
             |offset| unsafe { memory::load::<32>(first + offset, true) } >> (key % MASK_KEYS / 4),

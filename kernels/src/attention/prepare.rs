@@ -21,24 +21,30 @@ unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tabl
             return;
         }
         let (rest, key_tile) = params.packed.key_tiles.div_rem(block);
-        let (batch, row_tile) = params.packed.row_tiles.div_rem(rest);
+        let (rest, row_tile) = params.packed.row_tiles.div_rem(rest);
+        let (batch, head) = params.packed.heads.div_rem(rest);
         let (row, quarter) = (row_tile * MASK_ROWS + thread / 4, thread % 4);
         let key = key_tile * MASK_KEYS + quarter * KEYS;
 
-        let work = params.work_tile_at(batch, 0, 0, GpuReader::new(own_tables));
+        let work = params.work_tile_at(batch, head, 0, GpuReader::new(own_tables));
         let visible = if row < work.queries { params.visible(&work, row) } else { 0..0 };
         let in_window =
             ones(visible.end.saturating_sub(key)) & !ones(visible.start.saturating_sub(key));
         let bits = in_window
-            & read(&params.dense, [batch, row, key], in_window, key + KEYS <= params.keys.most);
+            & read(
+                &params.dense,
+                [batch, head, row, key],
+                in_window,
+                key + KEYS <= params.keys.most,
+            );
 
-        let regs = params.packed.bits_at(batch, key_tile, row) + u64::from(quarter);
+        let regs = params.packed.bits_at(&work, key_tile, row) + u64::from(quarter);
         for (lane, &byte) in bits_by_lane(bits).iter().enumerate() {
             memory::store::<8>(regs + 4 * lane as u64, byte, true);
         }
         let is_visible = warp::any_in_block(bits != 0);
         memory::store::<8>(
-            params.packed.flag_at(batch, key_tile, row),
+            params.packed.flag_at(&work, key_tile, row),
             is_visible as u32,
             thread == 0,
         );
@@ -61,8 +67,8 @@ unsafe extern "ptx-kernel" fn kvferry_attention_list_work(params: Params, own_ta
 /// # Safety
 /// The wanted keys exist, and if any is wanted and the row `has_all`, so do the others.
 #[inline(always)]
-unsafe fn read(mask: &Broadcast, [batch, row, key]: [u32; 3], wanted: u32, has_all: bool) -> u32 {
-    let first = mask.at([batch, 0, row, key]);
+unsafe fn read(mask: &Broadcast, place: [u32; 4], wanted: u32, has_all: bool) -> u32 {
+    let first = mask.at(place);
     let is_bytes = mask.element_bytes == 1;
     let mut bits = 0;
     // SAFETY: the same contract, and whole vectors are aligned.

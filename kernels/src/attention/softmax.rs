@@ -6,7 +6,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use super::{Params, WorkTile, range_bits};
 use crate::common::epilogue::{ATOM_ACCUMULATORS, ROW_STEP, atom_by_rows, share_of_atom};
 use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES};
-use crate::cuda::float::{exp2, fma, log2, pack, reciprocal, tanh};
+use crate::cuda::float::{exp2, fma, log2, pack, pack_as, reciprocal, tanh};
 use crate::cuda::{memory, warp};
 
 /// A row's base moves only when a score passes it by this many powers of two, so most tiles need no
@@ -146,6 +146,23 @@ impl Totals {
     }
 }
 
+/// How a prefill kernel's sums become its output.
+#[derive(Clone, Copy)]
+pub struct Scaling {
+    /// What the softmax was given for each row.
+    pub scores: [f32; 2],
+    pub values: f32,
+    pub is_bf16: bool,
+}
+
+impl Scaling {
+    /// With no bias, and K and V of Q's type.
+    #[inline(always)]
+    pub fn plain(params: &Params, is_bf16: bool) -> Self {
+        Self { scores: [params.scale; 2], values: 1.0, is_bf16 }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct OnlineSoftmax {
     /// Weights are 2^((score - base) × scale).
@@ -162,14 +179,19 @@ impl OnlineSoftmax {
         Self { sums: if has_wrong_tables { [f32::NAN; 2] } else { self.sums }, ..self }
     }
 
-    /// Turns scores into weights, and returns the factors for the output so far.
+    /// Turns scores into weights, and returns the factors for the output so far. Each row has a
+    /// scale, which is above 0.
     ///
     /// # Safety
     /// The whole warp calls it.
     #[inline(always)]
-    pub unsafe fn update<const S: usize>(&mut self, scores: &mut [f32; S], scale: f32) -> [f32; 2] {
+    pub unsafe fn update<const S: usize>(
+        &mut self,
+        scores: &mut [f32; S],
+        scales: [f32; 2],
+    ) -> [f32; 2] {
         // SAFETY: the same contract.
-        unsafe { self.update_ahead::<S, 0>(scores, scale) }
+        unsafe { self.update_ahead::<S, 0>(scores, scales) }
     }
 
     /// The same, but the first `AHEAD` weights are computed beside the maxima, in case no base
@@ -181,28 +203,29 @@ impl OnlineSoftmax {
     pub unsafe fn update_ahead<const S: usize, const AHEAD: usize>(
         &mut self,
         scores: &mut [f32; S],
-        scale: f32,
+        scales: [f32; 2],
     ) -> [f32; 2] {
-        let (mut factors, mut offsets) = ([1.0; 2], self.bases.map(|base| -base * scale));
+        let offsets_of = |bases: [f32; 2]| [0, 1].map(|row| -bases[row] * scales[row]);
+        let (mut factors, mut offsets) = ([1.0; 2], offsets_of(self.bases));
         let weight = |scores: &[f32; S], offsets: [f32; 2], register: usize| {
-            exp2(fma(scores[register], scale, offsets[row_of(register)]))
+            exp2(fma(scores[register], scales[row_of(register)], offsets[row_of(register)]))
         };
         let mut ahead: [f32; AHEAD] = array::from_fn(|register| weight(scores, offsets, register));
         let tops = [0, 1].map(|row| fold_row(scores, row, f32::max));
-        let rise = |top: f32, base: f32| (top - base) * scale;
+        let rise = |row: usize, top: f32, base: f32| (top - base) * scales[row];
         let is_unusual = |row: usize| {
-            (rise(tops[row], self.bases[row]) > HEADROOM) | (offsets[row].abs() >= HUGE)
+            (rise(row, tops[row], self.bases[row]) > HEADROOM) | (offsets[row].abs() >= HUGE)
         };
         // SAFETY: the same contract, and the whole warp takes the same branches.
         unsafe {
             // Few tiles move a base, and the rest need not wait for the other lanes' maxima.
             if warp::any(is_unusual(0) | is_unusual(1)) {
                 let tops = across_rows(tops, f32::max);
-                let rises = [0, 1].map(|row| rise(tops[row], self.bases[row]));
+                let rises = [0, 1].map(|row| rise(row, tops[row], self.bases[row]));
                 self.bases = [0, 1]
                     .map(|row| if rises[row] > HEADROOM { tops[row] } else { self.bases[row] });
                 factors = rises.map(|rise| exp2(if rise > HEADROOM { -rise } else { 0.0 }));
-                offsets = self.bases.map(|base| -base * scale);
+                offsets = offsets_of(self.bases);
                 if warp::any((offsets[0].abs() >= HUGE) | (offsets[1].abs() >= HUGE)) {
                     self.subtract_huge_bases(scores, &mut offsets);
                 }
@@ -252,15 +275,15 @@ impl OnlineSoftmax {
         *self = Self { bases: [0.0; 2], sums: [0, 1].map(|row| self.sums[row] + sums[row]) };
     }
 
-    /// Of this lane's two rows. A score times `logit_scale` is a logit.
+    /// Of this lane's two rows. A score times its row's scale is a logit.
     ///
     /// # Safety
     /// The whole warp calls it.
     #[inline(always)]
-    pub unsafe fn totals(&self, logit_scale: f32) -> [Totals; 2] {
+    pub unsafe fn totals(&self, logit_scales: [f32; 2]) -> [Totals; 2] {
         // SAFETY: the same contract.
         let sums = unsafe { across_rows(self.sums, |a, b| a + b) };
-        [0, 1].map(|row| Totals { base: self.bases[row] * logit_scale, sum: sums[row] })
+        [0, 1].map(|row| Totals { base: self.bases[row] * logit_scales[row], sum: sums[row] })
     }
 
     /// Normalises the 16 rows from `first_row`, and stores them and their log-sum-exp.
@@ -268,9 +291,10 @@ impl OnlineSoftmax {
     /// # Safety
     /// The whole warp calls it for a work tile of a checked plan, with staging memory of its own.
     #[inline(always)]
-    pub unsafe fn epilogue<const BF16: bool, const O: usize>(
+    pub unsafe fn epilogue<const O: usize>(
         &self,
         out: &[f32; O],
+        scaling: Scaling,
         params: &Params,
         work: &WorkTile,
         first_row: u32,
@@ -278,7 +302,7 @@ impl OnlineSoftmax {
     ) {
         let lane = warp::opaque_lane();
         // SAFETY: the same contract.
-        let totals = unsafe { self.totals(params.scale * LN_2) };
+        let totals = unsafe { self.totals(scaling.scores.map(|scale| scale * LN_2)) };
         let finished = match params.sinks.element_bytes {
             0 => totals.map(|totals| totals.normalise(1.0)),
             _ => {
@@ -287,7 +311,7 @@ impl OnlineSoftmax {
                 totals.map(|totals| totals.finish(sink))
             }
         };
-        let inverses = finished.map(|(inverse, _)| inverse);
+        let inverses = finished.map(|(inverse, _)| inverse * scaling.values);
         if params.log_sum_exp != 0 {
             for (half, &(_, value)) in finished.iter().enumerate() {
                 let row = first_row + lane / 4 + 8 * half as u32;
@@ -315,7 +339,7 @@ impl OnlineSoftmax {
                 let rows = atom_by_rows(staging, |register| {
                     let (at, inverse) =
                         (atom as usize * ATOM_ACCUMULATORS + register, inverses[row_of(register)]);
-                    pack::<BF16>(out[at] * inverse, out[at + 1] * inverse)
+                    pack_as(scaling.is_bf16, out[at] * inverse, out[at + 1] * inverse)
                 });
                 for (pass, regs) in rows.iter().enumerate() {
                     let step = ROW_STEP * pass as u32;

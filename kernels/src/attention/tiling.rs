@@ -1,5 +1,6 @@
 //! Tile sizes, and the threads and shared memory that follow from them.
 
+use super::WorkTile;
 use crate::common::tile::{STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,11 +18,15 @@ pub struct HopperMemory {
     pub keys: u32,
     pub values: u32,
     pub staging: u32,
+    /// For each warp. Until the epilogue needs them, they hold its rows of a tile's bias.
+    pub staging_bytes: u32,
     pub masks: u32,
     /// Those of the pipelines of K, V, Q and messages, and one for a tile of V that needs cleaning.
     pub barriers: [u32; 6],
     pub messages: u32,
     pub verdicts: u32,
+    /// One for each warp of consumers, if the kernel gathers.
+    pub work_tiles: u32,
     pub end: u32,
 }
 
@@ -57,10 +62,14 @@ impl Tiling {
     }
 
     pub const fn hopper_shared_bytes(self) -> u32 {
-        self.hopper_memory().end
+        self.hopper_memory(false).end
     }
 
-    pub const fn hopper_memory(self) -> HopperMemory {
+    pub const fn gathering_shared_bytes(self) -> u32 {
+        self.hopper_memory(true).end
+    }
+
+    pub const fn hopper_memory(self, gathers: bool) -> HopperMemory {
         let stages = match self.dim {
             64 => 4,
             192 => 3,
@@ -69,7 +78,8 @@ impl Tiling {
         let keys = self.query_bytes();
         let values = keys + stages * self.key_bytes();
         let staging = values + stages * self.value_bytes();
-        let masks = staging + self.rows / WARP_ROWS * STAGING_BYTES;
+        let staging_bytes = if gathers { WARP_ROWS * self.keys * 2 } else { STAGING_BYTES };
+        let masks = staging + self.rows / WARP_ROWS * staging_bytes;
         let first = masks + stages * self.mask_bytes();
         let barriers = [first, first + 64, first + 128, first + 144, first + 176, first + 192];
         let messages = first + 224;
@@ -78,11 +88,13 @@ impl Tiling {
             keys,
             values,
             staging,
+            staging_bytes,
             masks,
             barriers,
             messages,
             verdicts: messages + 16,
-            end: messages + 32,
+            work_tiles: messages + 32,
+            end: messages + 32 + gathers as u32 * self.rows / WARP_ROWS * WorkTile::SPILLED_BYTES,
         }
     }
 }

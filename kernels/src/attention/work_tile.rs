@@ -6,6 +6,8 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Integers, Lengths, Params, View};
 use crate::common::divisor::Divisor;
+#[cfg(target_arch = "nvptx64")]
+use crate::cuda::shared;
 
 /// K and V of this size stay in L2 while their heads are worked on.
 const L2_GROUP_BYTES: u32 = 16 << 20;
@@ -137,7 +139,7 @@ impl Schedule {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct WorkTile {
     pub batch: u32,
     pub head: u32,
@@ -147,6 +149,46 @@ pub struct WorkTile {
     pub queries: u32,
     pub key_start: u32,
     pub keys: u32,
+}
+
+/// Where the accumulators need nearly all the registers, a work tile waits in shared memory.
+impl WorkTile {
+    pub const SPILLED_BYTES: u32 = 32;
+
+    /// `beside` is any u32 that the kernel wants back.
+    ///
+    /// # Safety
+    /// `address` has [`SPILLED_BYTES`](Self::SPILLED_BYTES), which nothing reads before a barrier.
+    #[cfg(target_arch = "nvptx64")]
+    #[inline(always)]
+    pub unsafe fn spill(&self, address: u32, beside: u32) {
+        let Self { batch, head, first_row, query_start, queries, key_start, keys } = *self;
+        // SAFETY: the same contract.
+        unsafe {
+            shared::store_chunk(address, [batch, head, key_start, keys]);
+            shared::store_chunk(address + 16, [first_row, queries, query_start, beside]);
+        }
+    }
+
+    /// # Safety
+    /// A work tile has been spilled to `address`.
+    #[cfg(target_arch = "nvptx64")]
+    #[inline(always)]
+    pub unsafe fn spilled(address: u32) -> Self {
+        // SAFETY: the same contract.
+        let [[batch, head, key_start, keys], [first_row, queries, query_start, _]] =
+            [0, 16].map(|offset| unsafe { shared::load_chunk(address + offset) });
+        Self { batch, head, first_row, query_start, queries, key_start, keys }
+    }
+
+    /// # Safety
+    /// As for [`spilled`](Self::spilled).
+    #[cfg(target_arch = "nvptx64")]
+    #[inline(always)]
+    pub unsafe fn spilled_beside(address: u32) -> u32 {
+        // SAFETY: the same contract.
+        unsafe { shared::load_u32(address + Self::SPILLED_BYTES - 4) }
+    }
 }
 
 impl Lengths {
@@ -255,6 +297,30 @@ impl Params {
         let used = self.used_keys(work);
         let is_used = (key + count > used.start) & (key < used.end);
         (if is_used { page.min(self.pages.count) } else { self.pages.count }, token)
+    }
+
+    /// The block table's entry for a key, unchecked, or 0 if there is no table. Nothing waits for
+    /// the load here. The sequence has a key.
+    #[inline(always)]
+    pub fn listed_page(&self, work: &WorkTile, key: u32, reader: impl Reader) -> u32 {
+        if !self.is_paged() {
+            return 0;
+        }
+        let index = self.pages.tokens.div_rem(key.min(work.keys - 1)).0;
+        reader.read(self.pages.integers, work.batch * self.pages.per_sequence + index)
+    }
+
+    /// The address of a row of K or V in its [listed](Self::listed_page) page, or 0 if it must be
+    /// read as zeros.
+    #[inline(always)]
+    pub fn row_at(&self, view: &View, work: &WorkTile, kv_head: u32, key: u32, page: u32) -> u64 {
+        let exists =
+            self.used_keys(work).contains(&key) & (!self.is_paged() | (page < self.pages.count));
+        let place = match self.is_paged() {
+            true => (page, self.pages.tokens.div_rem(key).1),
+            false => view.coordinates(work.batch, work.key_start, key),
+        };
+        if exists { view.at(kv_head, place) } else { 0 }
     }
 
     /// The keys that any query of the sequence sees. The others may hold NaN, which a weight of 0

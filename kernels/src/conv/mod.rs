@@ -94,7 +94,7 @@ pub const CAST: Entry = Entry::new::<Cast>("kvferry_conv_cast", HELPER_THREADS, 
 
 pub const PORTABLE_MODULE: Module = Module {
     name: "conv",
-    entries: &crate::entries_of!(PORTABLE, SUM, CAST),
+    entries: &crate::entries_of!(PORTABLE; SUM, CAST),
     builds: Builds::Portable,
     is_unrolled: true,
 };

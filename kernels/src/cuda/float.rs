@@ -2,6 +2,8 @@
 
 use core::arch::asm;
 
+use super::arithmetic::permute;
+
 macro_rules! pure {
     ($template:expr $(, $operand:expr)*) => {{
         let result;
@@ -118,6 +120,18 @@ pub fn tanh(x: f32) -> f32 {
     pure!("tanh.approx.f32 {}, {};", x)
 }
 
+/// Four FP8 values as two pairs of f16, which hold them exactly.
+#[inline(always)]
+pub fn widen_fp8(is_e5m2: bool, bytes: u32) -> [u32; 2] {
+    // An e5m2 is the upper byte of an f16.
+    if is_e5m2 { bytes_as_upper_halves(bytes) } else { widen_e4m3(bytes) }
+}
+
+#[inline(always)]
+fn bytes_as_upper_halves(bytes: u32) -> [u32; 2] {
+    [permute::<0x1404>(bytes, 0), permute::<0x3424>(bytes, 0)]
+}
+
 /// Four e4m3 values as two pairs of f16, which hold them exactly.
 #[inline(always)]
 pub fn widen_e4m3(bytes: u32) -> [u32; 2] {
@@ -128,10 +142,9 @@ pub fn widen_e4m3(bytes: u32) -> [u32; 2] {
     ];
     #[cfg(not(feature = "hopper"))]
     {
-        use super::arithmetic::permute;
         /// The two types' exponent biases differ by 8.
         const TIMES_256: u32 = 0x5c00_5c00;
-        [permute::<0x1404>(bytes, 0), permute::<0x3424>(bytes, 0)].map(|pair| {
+        bytes_as_upper_halves(bytes).map(|pair| {
             let magnitudes = pair >> 1 & 0x3f80_3f80;
             // Only a NaN is all ones, and so carries into the exponent's top bit.
             let tops = (magnitudes + 0x0080_0080) & 0x4000_4000;

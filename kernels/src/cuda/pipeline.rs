@@ -58,9 +58,21 @@ impl Pipeline {
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        let wraps = self.stage + 1 == self.stages;
+        // The first test tells the compiler that a single stage takes no register.
+        let wraps = (self.stages == 1) | (self.stage + 1 == self.stages);
         self.stage = if wraps { 0 } else { self.stage + 1 };
         self.parity ^= wraps as u32;
+    }
+
+    /// Its stage and phase as one number, for [`resume`](Self::resume).
+    #[inline(always)]
+    pub fn position(self) -> u32 {
+        2 * self.stage + self.parity
+    }
+
+    #[inline(always)]
+    pub fn resume(&mut self, position: u32) {
+        (self.stage, self.parity) = (position / 2, position % 2);
     }
 
     /// A pipeline of as many stages, on other `barriers`, that is one stage behind this one.

@@ -1,9 +1,17 @@
 //! Attention on random data, against naive attention and the oracle.
 
 use kvferry::validate::{AttentionJob, AttentionTrial, MaskPattern};
-use kvferry::{Attention, AttentionShape, Device, Diagonal, Element, Graph, Tokens};
+use kvferry::{Attention, AttentionShape, Device, Diagonal, Element, Fp8, Graph, Tokens};
 
 use crate::support::{assert_refused, seeds, upload};
+
+/// Those of Q, and of an FP8 cache.
+pub const TYPES: [(Element, Option<Fp8>); 4] = [
+    (Element::F16, None),
+    (Element::Bf16, None),
+    (Element::Bf16, Some(Fp8::E4M3)),
+    (Element::F16, Some(Fp8::E5M2)),
+];
 
 pub fn shape(
     [batch, heads, kv_heads]: [usize; 3],
@@ -63,7 +71,7 @@ pub fn every_head_size(device: &Device) {
 }
 
 pub fn random_jobs(device: &Device) {
-    for (seed, mut rng) in seeds(60) {
+    for (seed, mut rng) in seeds(140) {
         let (kv_heads, dim) =
             (rng.usize(1..3), rng.choice([24, 64, 80, 128, 128, 200, 256]).unwrap());
         let counts = [rng.usize(1..4), kv_heads * rng.usize(1..4), kv_heads];
@@ -76,16 +84,29 @@ pub fn random_jobs(device: &Device) {
             MaskPattern::Random,
             MaskPattern::RandomHalves,
             MaskPattern::RandomBlocks,
+            MaskPattern::RandomByHead,
         ];
         job.mask = masks[seed as usize % masks.len()];
         job.element = if rng.bool() { Element::F16 } else { Element::Bf16 };
         job.diagonal = if rng.bool() { Diagonal::BottomRight } else { Diagonal::TopLeft };
         (job.is_ragged, job.is_packed) =
             ([(); 2].map(|()| rng.bool()), [(); 3].map(|()| rng.bool()));
-        job.page_tokens = rng.choice([16, 16, 48, 64, 256, 24]).filter(|_| rng.u8(0..5) < 2);
+        job.page_tokens = rng.choice([16, 16, 48, 64, 256, 24, 1]).filter(|_| rng.u8(0..5) < 2);
         job.value_dim = rng.choice([8, 64, 128, 256]).filter(|_| rng.u8(0..3) == 0);
         job.softcap = rng.choice([2.0, 30.0]).filter(|_| rng.u8(0..3) == 0);
         job.short_queries = Some(rng.usize(0..10)).filter(|_| rng.bool());
+        job.fp8_cache = rng.choice([Fp8::E4M3, Fp8::E5M2]).filter(|_| rng.u8(0..3) == 0);
+        if job.fp8_cache.is_some() {
+            job.shape.dim = dim.next_multiple_of(16);
+            job.value_dim = job.value_dim.map(|dim| dim.next_multiple_of(16));
+        }
+        if rng.u8(0..3) == 0 {
+            let element = rng.choice([job.element, job.element, Element::Bf16, Element::F32]);
+            job.bias =
+                Some((element.unwrap(), [rng.bool(), rng.bool(), rng.bool(), rng.u8(0..8) != 0]));
+            // Only rows of whole chunks are staged.
+            job.shape.keys = job.shape.keys.next_multiple_of(rng.choice([1, 8, 8]).unwrap());
+        }
         (job.has_sinks, job.seed) = (rng.u8(0..3) == 0, seed);
         verify(device, &job);
     }
@@ -104,6 +125,11 @@ pub fn blocks_take_many_jobs(device: &Device) {
         [(64, MaskPattern::Causal), (128, MaskPattern::None), (256, MaskPattern::RandomBlocks)]
     {
         verify(device, &crowded(dim, mask));
+        let mut gathered = crowded(dim, mask);
+        gathered.page_tokens = Some(1);
+        gathered.fp8_cache = (dim == 128).then_some(Fp8::E4M3);
+        gathered.bias = (dim != 128).then_some((Element::F16, [false, true, true, true]));
+        verify(device, &gathered);
     }
 }
 
@@ -120,6 +146,18 @@ pub fn sampler(device: &Device) {
         });
         verify(device, &job);
     }
+    for (dim, mask) in
+        [(64, MaskPattern::Causal), (128, MaskPattern::RandomByHead), (256, MaskPattern::None)]
+    {
+        for (element, fp8_cache) in TYPES {
+            let job = job_with(shape([1, 2, 1], 130, 600, dim), |job| {
+                (job.mask, job.is_ragged, job.page_tokens) = (mask, [true; 2], Some(3));
+                (job.element, job.fp8_cache) = (element, fp8_cache);
+                job.bias = (dim != 64).then_some((element, [true; 4]));
+            });
+            verify(device, &job);
+        }
+    }
     let mixed = job_with(shape([3, 2, 1], 130, 300, 192), |job| {
         (job.is_ragged, job.is_packed, job.short_queries) = ([true; 2], [true; 3], Some(2));
         (job.value_dim, job.softcap, job.has_sinks) = (Some(128), Some(5.0), true);
@@ -131,10 +169,15 @@ pub fn repeats_bit_for_bit(device: &Device) {
     let job = job_with(shape([3, 16, 8], 400, 500, 128), |job| {
         (job.mask, job.is_ragged) = (MaskPattern::Causal, [true; 2])
     });
-    let trial = AttentionTrial::new(device, &job).unwrap();
-    let first = trial.run(trial.attention()).unwrap();
-    for repeat in 1..250 {
-        assert!(trial.run(trial.attention()).unwrap() == first, "repeat {repeat}");
+    let mut gathered = job;
+    (gathered.fp8_cache, gathered.bias) = (Some(Fp8::E4M3), Some((Element::F16, [true; 4])));
+    gathered.shape.keys = 504;
+    for job in [job, gathered] {
+        let trial = AttentionTrial::new(device, &job).unwrap();
+        let first = trial.run(trial.attention()).unwrap();
+        for repeat in 1..250 {
+            assert!(trial.run(trial.attention()).unwrap() == first, "repeat {repeat}");
+        }
     }
 }
 

@@ -29,7 +29,6 @@ pub fn attention(device: &Device) {
         ),
         (shaped(SHAPE).value_dim(520), "V's head size is 520, but must be from 8 to 512"),
         (shaped(SHAPE).softcap(0.0), "the soft cap is 0"),
-        (shaped(SHAPE).fp8_cache(Fp8::E5M2, 1.0, 1.0), "is e5m2, but must be e4m3"),
         (shaped(SHAPE).fp8_cache(Fp8::E4M3, 1.0, -1.0), "the scale of V is -1"),
         (
             shaped(SHAPE).fp8_cache(Fp8::E4M3, Scale::OnDevice(input), 1.0),

@@ -1,9 +1,9 @@
-//! Attention with few queries, and the features that only its kernels have.
+//! Attention with few queries.
 
 use kvferry::validate::{AttentionJob, AttentionTrial, MaskPattern};
-use kvferry::{Device, Diagonal, Element};
+use kvferry::{Device, Diagonal, Element, Fp8};
 
-use super::attention::{job_with, shape, verify};
+use super::attention::{TYPES, job_with, shape, verify};
 use crate::support::seeds;
 
 pub fn random_jobs(device: &Device) {
@@ -42,7 +42,8 @@ pub fn random_jobs(device: &Device) {
         job.page_tokens = rng.choice([1, 7, 16, 16, 64, 256]).filter(|_| rng.u8(0..4) != 0);
         job.value_dim = Some(value_dim);
         job.has_values_in_keys = value_dim <= dim && rng.u8(0..4) < if dim > 256 { 3 } else { 1 };
-        (job.has_fp8_cache, job.has_sinks) = (rng.u8(0..3) == 0, rng.u8(0..3) == 0);
+        job.fp8_cache = rng.choice([Fp8::E4M3, Fp8::E5M2]).filter(|_| rng.u8(0..3) == 0);
+        job.has_sinks = rng.u8(0..3) == 0;
         job.softcap = rng.choice([2.0, 30.0]).filter(|_| rng.u8(0..3) == 0);
         let bias_type = rng.choice([Element::F16, Element::Bf16, Element::F32]).unwrap();
         job.bias = Some((bias_type, [rng.bool(), rng.bool(), rng.bool(), true]))
@@ -77,10 +78,10 @@ pub fn latent_attention(device: &Device) {
 /// Blocks take several pieces, and work tiles are split into more pieces than are merged at once.
 pub fn many_short_and_few_long(device: &Device) {
     for (counts, keys) in [([700, 4, 2], 200), ([1, 4, 1], 70_000), ([5, 8, 2], 9000)] {
-        for has_fp8_cache in [false, true] {
+        for fp8_cache in [None, Some(Fp8::E4M3)] {
             let job = job_with(shape(counts, 1, keys, 64), |job| {
-                (job.is_ragged, job.page_tokens, job.has_fp8_cache) =
-                    ([false, true], Some(16), has_fp8_cache);
+                (job.is_ragged, job.page_tokens, job.fp8_cache) =
+                    ([false, true], Some(16), fp8_cache);
             });
             verify(device, &job);
         }
@@ -90,11 +91,9 @@ pub fn many_short_and_few_long(device: &Device) {
 /// One for each kernel, small enough to run under racecheck.
 pub fn sampler(device: &Device) {
     for (dim, group) in [(64, 1), (128, 20), (256, 9), (512, 2)] {
-        for (element, has_fp8_cache) in
-            [(Element::F16, false), (Element::Bf16, false), (Element::Bf16, true)]
-        {
+        for (element, fp8_cache) in TYPES {
             let job = job_with(shape([2, group, 1], 2, 330, dim), |job| {
-                (job.element, job.has_fp8_cache, job.has_sinks) = (element, has_fp8_cache, true);
+                (job.element, job.fp8_cache, job.has_sinks) = (element, fp8_cache, true);
                 (job.is_ragged, job.page_tokens) = ([true; 2], Some(16));
                 job.bias = Some((Element::F32, [true; 4]));
             });
@@ -122,9 +121,16 @@ pub fn repeats_bit_for_bit(device: &Device) {
 /// The first sequence is run among the others, and then with theirs cut to nothing.
 pub fn an_invariant_result_does_not_depend_on_the_batch(device: &Device) {
     const KEYS: usize = 3000;
-    let job = job_with(shape([6, 8, 2], 40, KEYS, 128), |job| job.mask = MaskPattern::Causal);
-    let trial = AttentionTrial::new(device, &job).unwrap();
-    for queries in [1, 8, 9, 40] {
+    let [trial, of_fp8] = [None, Some(Fp8::E4M3)].map(|fp8_cache| {
+        let job = job_with(shape([6, 8, 2], 40, KEYS, 128), |job| {
+            (job.mask, job.fp8_cache) = (MaskPattern::Causal, fp8_cache)
+        });
+        AttentionTrial::new(device, &job).unwrap()
+    });
+    // Each changes kernels between its two middle lengths.
+    let lengths =
+        [[1, 8, 9, 40].map(|own| (&trial, own)), [1, 32, 33, 40].map(|own| (&of_fp8, own))];
+    for (trial, queries) in lengths.concat() {
         let first_sequence = |others: [usize; 2]| {
             let starts = Vec::from_iter(
                 (0..7).map(|at: usize| queries * at.min(1) + others[0] * at.saturating_sub(1)),

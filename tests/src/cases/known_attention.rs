@@ -4,7 +4,7 @@ use std::f32::consts::LN_2;
 
 use kvferry::{
     Attention, AttentionShape, DenseMask, Device, DeviceBuffer, Diagonal, Element, Fp8, Ids,
-    Layout, Options, Pool, Shape, Tokens, order, transfer_tokens,
+    Layout, Options, Pool, Scale, Shape, Tokens, order, transfer_tokens,
 };
 
 use crate::support::halves::{read_f32, read_rows, rows_of};
@@ -113,9 +113,11 @@ pub fn rising_scores(device: &Device) {
     );
 }
 
-/// The decode kernel, and then the prefill kernel.
-fn on_both_kernels<'a>(attention: &Attention<'a>) -> [Attention<'a>; 2] {
-    [attention.clone(), attention.clone().tile_rows(64)]
+/// The planner's kernel, which decodes few queries, and then each prefill kernel that can serve.
+fn on_all_kernels<'a>(device: &Device, attention: &Attention<'a>) -> Vec<Attention<'a>> {
+    let prefills = [64, 128].map(|rows| attention.clone().tile_rows(rows));
+    let prefills = prefills.into_iter().filter(|own| own.workspace_bytes(device).is_ok());
+    [attention.clone()].into_iter().chain(prefills).collect()
 }
 
 pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
@@ -128,6 +130,7 @@ pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
         let [k, v] =
             [1, 2].map(|tensor| Tokens::paged(&uniform.tensors[tensor], 16, [16 * DIM, 0, DIM]));
         let paged = || Attention::new(one_head(1, 1024), Element::F16, q, k, v, out);
+        let single = [1, 2].map(|tensor| Tokens::paged(&uniform.tensors[tensor], 1, [DIM, 0, DIM]));
         let freed = Vec::from_iter(
             (0..64).map(|page| if 16 * page + 16 <= keys - 128 { -1 } else { page }),
         );
@@ -135,15 +138,17 @@ pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
             uniform.padded(one_head(1, 1024)),
             paged().block_table(0..64),
             paged().block_table(&freed),
+            Attention::new(one_head(1, 1024), Element::F16, q, single[0], single[1], out)
+                .block_table(0..1024),
         ] {
-            for attention in on_both_kernels(&attention.key_lengths([keys]).window(127, 0)) {
+            for attention in on_all_kernels(device, &attention.key_lengths([keys]).window(127, 0)) {
                 assert_eq!(uniform.rows(attention), [2.0], "{keys} keys");
             }
         }
     }
     let uniform = Uniform::new(device, 2, &[1.0, 3.0, f32::NAN]);
     for attention in
-        on_both_kernels(&uniform.padded(one_head(2, 3)).causal().diagonal(Diagonal::TopLeft))
+        on_all_kernels(device, &uniform.padded(one_head(2, 3)).causal().diagonal(Diagonal::TopLeft))
     {
         assert_eq!(uniform.rows(attention), [1.0, 2.0]);
     }
@@ -152,29 +157,29 @@ pub fn keys_that_no_query_sees_may_be_nan(device: &Device) {
 pub fn wrong_tables_on_the_device_give_nan(device: &Device) {
     // Long enough for the decode kernel to split the keys. The last two pages are never used.
     const PAGES: usize = 130;
-    const KEYS: i64 = 16 * (PAGES as i64 - 2);
-    for queries in [1, 100] {
+    for (queries, tokens) in [(1, 16), (100, 16), (100, 15)] {
+        let keys = (tokens * (PAGES - 2)) as i64;
         let uniform = Uniform::new(device, 2 * queries, &[1.0; 64]);
         let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
-        let [k, v] =
-            [1, 2].map(|tensor| Tokens::paged(&uniform.tensors[tensor], 16, [16 * DIM, 0, DIM]));
-        let shape = AttentionShape { batch: 2, ..one_head(queries, 16 * PAGES) };
+        let [k, v] = [1, 2]
+            .map(|tensor| Tokens::paged(&uniform.tensors[tensor], tokens, [16 * DIM, 0, DIM]));
+        let shape = AttentionShape { batch: 2, ..one_head(queries, tokens * PAGES) };
         for (at, page, length, is_wrong) in [
-            (PAGES - 1, -1, KEYS, false),
-            (0, 4, KEYS, true),
-            (70, -1, KEYS, true),
-            (PAGES - 3, 1 << 32, KEYS, true),
-            (0, 0, 16 * PAGES as i64 + 1, true),
+            (PAGES - 1, -1, keys, false),
+            (0, 4, keys, true),
+            (70, -1, keys, true),
+            (PAGES - 3, 1 << 32, keys, true),
+            (0, 0, (tokens * PAGES) as i64 + 1, true),
             (0, 0, -1, true),
-            (0, 0, KEYS + (1 << 32), true),
+            (0, 0, keys + (1 << 32), true),
         ] {
             let mut pages = [3i64; 2 * PAGES];
             pages[PAGES + at] = page;
-            let (pages, lengths) = (upload(device, &pages), upload(device, &[KEYS, length]));
+            let (pages, lengths) = (upload(device, &pages), upload(device, &[keys, length]));
             let attention = Attention::new(shape, Element::F16, q, k, v, out)
                 .block_table(Ids::on_device_i64(&pages))
                 .key_lengths(Ids::on_device_i64(&lengths));
-            for attention in on_both_kernels(&attention.causal()) {
+            for attention in on_all_kernels(device, &attention.causal()) {
                 let rows = uniform.rows(attention);
                 let is_right = |row: &f32| if is_wrong { row.is_nan() } else { *row == 1.0 };
                 assert!(
@@ -202,7 +207,7 @@ pub fn very_large_scores(device: &Device) {
             v,
             out,
         );
-        for attention in on_both_kernels(&attention.scale(scale)) {
+        for attention in on_all_kernels(device, &attention.scale(scale)) {
             assert_eq!(uniform.rows(attention.clone()), [2.0], "{query} at a scale of {scale}");
             assert_eq!(uniform.rows(attention.softcap(50.0)), [2.0]);
         }
@@ -237,23 +242,61 @@ pub fn no_workspace(device: &Device) {
     }
 }
 
-/// With one key, the output is its value. So every e4m3 code must come out as what it stands for.
+/// With one key, the output is its value. So every code must come out as what it stands for.
 pub fn every_fp8_value(device: &Device) {
+    let e4m3 = |code: u8| {
+        let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+        let size = (fraction + exponent.min(1) as f32) * 2f32.powi(exponent.max(1) - 7);
+        if code % 128 == 127 { f32::NAN } else { size.copysign(127.5 - f32::from(code)) }
+    };
+    let e5m2 = |code: u8| half::f16::from_bits(u16::from(code) << 8).to_f32();
     let (uniform, k) = (Uniform::new(device, 4, &[]), upload(device, &[0u8; 256]));
     let v = upload(device, &Vec::from_iter(0..=u8::MAX));
     let [q, _, _, out] = uniform.tensors.each_ref().map(Tokens::padded);
     let shape = AttentionShape { dim: 256, ..one_head(1, 1) };
     let attention =
         Attention::new(shape, Element::F16, q, Tokens::padded(&k), Tokens::padded(&v), out);
-    attention.fp8_cache(Fp8::E4M3, 1.0, 0.5).plan(device).unwrap().run().unwrap();
-    for (code, found) in (0..).zip(read_rows(device, &uniform.tensors[3], 1)) {
-        let (exponent, fraction) = (code >> 3 & 15, (code & 7) as f32 / 8.0);
-        let size = (fraction + exponent.min(1) as f32) * 2f32.powi(exponent.max(1) - 8);
-        let expected = if code < 128 { size } else { -size };
-        assert!(
-            if code % 128 == 127 { found.is_nan() } else { found == expected },
-            "{code} gave {found}"
+    for (format, value) in [(Fp8::E4M3, e4m3 as fn(u8) -> f32), (Fp8::E5M2, e5m2)] {
+        for attention in on_all_kernels(device, &attention.clone().fp8_cache(format, 1.0, 0.5)) {
+            attention.plan(device).unwrap().run().unwrap();
+            for (code, found) in (0..=u8::MAX).zip(read_rows(device, &uniform.tensors[3], 1)) {
+                let expected = 0.5 * value(code);
+                assert!(
+                    found == expected || found.is_nan() && expected.is_nan(),
+                    "{format} {code} gave {found}"
+                );
+            }
+        }
+    }
+}
+
+/// The host cannot check these. Of two keys, the first scores 64 more, and their values are 1 and 3.
+pub fn a_scale_on_the_device_may_have_any_sign(device: &Device) {
+    let (uniform, q) = (Uniform::new(device, 1, &[]), rows_of(device, &[8.0], DIM));
+    let [k, v] = [[0x38u8, 0], [0x38, 0x44]]
+        .map(|codes| upload(device, &codes.map(|code| [code; DIM]).concat()));
+    let [q, k, v, out] = [&q, &k, &v, &uniform.tensors[3]].map(Tokens::padded);
+    for (scale, expected) in [(1.0f32, 1.0), (-1.0, 3.0), (0.0, 2.0)] {
+        let scales = upload(device, &[scale]);
+        let attention = Attention::new(one_head(1, 2), Element::F16, q, k, v, out).fp8_cache(
+            Fp8::E4M3,
+            Scale::OnDevice(scales.memory()),
+            1.0,
         );
+        for attention in on_all_kernels(device, &attention) {
+            assert_eq!(uniform.rows(attention), [expected], "a scale of {scale}");
+        }
+    }
+}
+
+/// Models mask with the lowest finite number too. A row of nothing else still weighs all its keys.
+pub fn a_bias_may_be_the_lowest_number(device: &Device) {
+    let uniform = Uniform::new(device, 2, &[[1.0; 256], [3.0; 256]].concat());
+    let bias =
+        upload(device, &[[f32::MIN; 256], [0.0; 256], [f32::MIN; 256], [f32::MIN; 256]].concat());
+    let attention = uniform.padded(one_head(2, 512)).bias(&bias, Element::F32, [0, 0, 512, 1]);
+    for attention in on_all_kernels(device, &attention) {
+        assert_eq!(uniform.rows(attention), [3.0, 2.0]);
     }
 }
 

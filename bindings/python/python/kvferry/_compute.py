@@ -112,7 +112,7 @@ def attention(
     are any multiples of 16 bytes. `max_seqlen_q` and `max_seqlen_k` are hints: the work is dealt
     out by the real lengths.
 
-    k and v may hold float8_e4m3fn, with `k_scale` and `v_scale` as `write` takes them.
+    k and v may hold either FP8 type, with `k_scale` and `v_scale` as `write` takes them.
 
     A key is visible if every mask shows it: `mask`, `[batch, queries, keys]` or
     `[batch, heads, queries, keys]` of bools, true where visible; `causal`; and `window`, the keys

@@ -11,7 +11,7 @@ use super::operands::{Form, Placed, floats};
 use super::{Attention, AttentionShape, Diagonal, Tokens, sequences};
 use crate::error::{check_equal, check_range};
 use crate::exec::compute::Computation;
-use crate::{Element, Error, Fp8, Result, Scale};
+use crate::{Element, Error, Result, Scale};
 
 /// An attention whose arguments are sound.
 pub struct Checked<'a> {
@@ -73,7 +73,7 @@ impl<'a> Checked<'a> {
             softcap,
             fixed_scales: [1.0; 2],
             batch: batch as u32,
-            is_fp8: request.fp8.is_some().into(),
+            fp8: request.fp8.map_or(0, |(format, _)| Element::Fp8(format).code()),
             window: request.window.map(|keys| keys.min(UNBOUNDED as usize) as u32),
             is_bottom_right: (request.diagonal == Diagonal::BottomRight).into(),
             is_bf16: (request.element == Element::Bf16).into(),
@@ -178,10 +178,7 @@ impl<'a> Checked<'a> {
         if let Some(sinks) = request.sinks {
             params.sinks = floats("the sinks", sinks, by_head(heads), work)?;
         }
-        if let Some((format, scales)) = request.fp8 {
-            if format != Fp8::E4M3 {
-                return Err(Error::invalid("the FP8 format of K and V", format, Fp8::E4M3));
-            }
+        if let Some((_, scales)) = request.fp8 {
             for (kv, name) in ["the scale of K", "the scale of V"].into_iter().enumerate() {
                 match scales[kv] {
                     Scale::Value(value) => params.fixed_scales[kv] = check_positive(name, value)?,

@@ -68,9 +68,9 @@ impl Decode {
         let (params, [_, k, v]) = (&checked.params, inputs);
         let values_in_keys = bytemuck::bytes_of(&k.view) == bytemuck::bytes_of(&v.view)
             && params.value_dim <= params.dim;
-        let fits = |Variant { tiling, is_bf16, .. }: &&Variant| {
+        let fits = |Variant { tiling, is_bf16, fp8, .. }: &&Variant| {
             let has_type = tiling.is_fp8 || *is_bf16 == (params.is_bf16 != 0);
-            tiling.is_fp8 == (params.is_fp8 != 0)
+            *fp8 == params.fp8
                 && has_type
                 && tiling.dim >= params.dim
                 && tiling.value_dim >= params.value_dim
@@ -80,6 +80,7 @@ impl Decode {
         let is_mla = values_in_keys
             && tiling.dim == MlaMemory::DIM
             && !(tiling.is_fp8 || params.is_dense() || checked.request.bias.is_some())
+            && checked.has_whole_boxes()
             && checked.hopper_obstacle(&[*k], hardware).is_none();
 
         let tile_keys = if is_mla { MlaMemory::KEYS } else { tiling.keys() };

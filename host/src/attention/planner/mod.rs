@@ -17,7 +17,7 @@ pub use self::checked::{Checked, check_shape};
 use self::decode::Decode;
 use self::operands::Placed;
 pub use self::operands::{AttentionShape, DenseMask, Tokens};
-use self::prefill::Prefill;
+use self::prefill::{Kind, Prefill};
 pub use self::request::{Attention, Diagonal};
 use crate::error::check_range;
 use crate::exec::compute::Computation;
@@ -27,6 +27,9 @@ use crate::{Error, Memory, Result};
 const MAX_WORK_TILES: u128 = 1 << 30;
 /// Sequences of up to this many queries are decoded.
 const SHORT_QUERIES: usize = 8;
+/// The same beside a kernel that gathers. It has no small tiles, so these would leave three
+/// quarters of its rows empty.
+const SHORT_GATHERED_QUERIES: usize = 32;
 /// A smaller box would need more loads for a tile than a warp has lanes.
 const MIN_BOX_ROWS: usize = 16;
 const HELPER_WARPS: u32 = HELPER_THREADS / WARP_LANES;
@@ -60,11 +63,14 @@ impl<'a> Checked<'a> {
             Some("the portable kernels are in use")
         } else if !mapped.iter().all(Placed::suits_tensor_map) {
             Some("no tensor map can describe an empty tensor or a stride of 0")
-        } else if self.page_tokens().is_some_and(|tokens| !tokens.is_multiple_of(MIN_BOX_ROWS)) {
-            Some("tensor maps load pages in multiples of 16 tokens")
         } else {
             None
         }
+    }
+
+    /// Whether TMA can load the pages, if there are any.
+    fn has_whole_boxes(&self) -> bool {
+        self.page_tokens().is_none_or(|tokens| tokens.is_multiple_of(MIN_BOX_ROWS))
     }
 
     /// The rows that one load of K or V takes, in tiles of `keys`.
@@ -115,27 +121,27 @@ impl<'a> Checked<'a> {
             _ => self.likely_queries(),
         };
         let may_decode = request.tile_rows.is_none() && Decode::takes(batch * heads);
-        match (self.prefill_obstacle(), request.tile_rows) {
-            (Some(why), None) => return decode_alone(why),
-            (Some(why), Some(rows)) => {
+        let (kind, reason) = match (self.prefill_kind(inputs, hardware), request.tile_rows) {
+            (Ok(found), _) => found,
+            (Err(why), None) => return decode_alone(why),
+            (Err(why), Some(rows)) => {
                 return Err(Error::invalid("tile_rows", rows, format_args!("unset, since {why}")));
             }
-            _ if may_decode && longest <= SHORT_QUERIES => {
-                return decode_alone("with few queries, reading K and V once is what counts");
-            }
-            _ => {}
+        };
+        let short = if kind == Kind::Gathering { SHORT_GATHERED_QUERIES } else { SHORT_QUERIES };
+        if may_decode && longest <= short {
+            return decode_alone("with few queries, reading K and V once is what counts");
         }
 
         let is_packed = self.is_packed() == [true; 2];
         let lists_work =
             request.query_table.is_some() && (request.is_batch_invariant || is_packed && !is_lean);
-        let is_short = |queries: &usize| (1..=SHORT_QUERIES).contains(queries);
+        let is_short = |queries: &usize| (1..=short).contains(queries);
         let has_short = self.known_queries.as_ref().is_none_or(|each| each.iter().any(is_short));
         let is_mixed = may_decode && lists_work && has_short;
-        let short_queries = lists_work.then_some(if is_mixed { SHORT_QUERIES } else { 0 });
-        let prefill = Prefill::new(self, inputs, hardware, short_queries)?;
+        let short_queries = lists_work.then_some(if is_mixed { short } else { 0 });
+        let prefill = Prefill::new(self, kind, hardware, short_queries)?;
         let decode = is_mixed.then(|| Decode::new(self, inputs, hardware, is_lean, short_queries));
-        let reason = self.hopper_obstacle(inputs, hardware).unwrap_or("the GPU has wgmma");
         Ok(Choice { prefill: Some(prefill), decode: decode.transpose()?, reason })
     }
 

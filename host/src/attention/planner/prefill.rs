@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 use kvferry_kernels::attention::{
-    HOPPER, HopperParams, LIST_WORK, MASK_KEYS, MASK_ROWS, PORTABLE, PREPARE, PackedMask, Schedule,
-    Tiling, UNBOUNDED, Variant, WorkList,
+    Broadcast, GATHERING, HOPPER, HopperParams, LIST_WORK, MASK_KEYS, MASK_ROWS, PORTABLE, PREPARE,
+    PackedMask, Schedule, Tiling, UNBOUNDED, Variant, WorkList,
 };
 use kvferry_kernels::common::divisor::Divisor;
 
@@ -17,9 +17,19 @@ const MAX_DIM: u32 = 256;
 /// The fixed cost of a tile of keys, as a number of query rows.
 const OVERHEAD_ROWS: u32 = 40;
 
+/// The families of prefill kernels.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Portable,
+    /// With `wgmma`, and TMA for K and V.
+    Mapped,
+    /// With `wgmma`, and `cp.async` for K and V.
+    Gathering,
+}
+
 pub struct Prefill {
     variant: Variant,
-    is_hopper: bool,
+    kind: Kind,
     /// If the work is listed on the GPU, sequences of up to this many queries are left out.
     short_queries: Option<usize>,
     /// The most row tiles of one head, in the whole batch.
@@ -27,40 +37,59 @@ pub struct Prefill {
     claims_work: bool,
     /// In the work list, after its header.
     entries: usize,
-    /// Of the packed mask: sequences, tiles of rows, and tiles of keys.
-    mask_tiles: [usize; 3],
+    /// Of the packed mask: sequences, heads, tiles of rows, and tiles of keys.
+    mask_tiles: [usize; 4],
 }
 
 impl Checked<'_> {
-    /// Why the prefill kernels cannot serve, if they cannot.
-    pub(super) fn prefill_obstacle(&self) -> Option<&'static str> {
+    /// The family that serves, and why; or else why none does.
+    pub(super) fn prefill_kind(
+        &self,
+        inputs: &[Placed; 3],
+        hardware: Hardware,
+    ) -> Result<(Kind, &'static str), &'static str> {
         let params = &self.params;
-        [
-            (params.is_fp8 != 0, "only the decode kernel reads FP8"),
-            (
-                params.dim.max(params.value_dim) > MAX_DIM,
-                "only the decode kernels take heads of over 256",
-            ),
-            (self.request.bias.is_some(), "only the decode kernel adds a bias"),
-            (params.dense.head != 0, "only the decode kernel takes a mask for each head"),
-        ]
-        .into_iter()
-        .find_map(|(holds, why)| holds.then_some(why))
+        if params.dim.max(params.value_dim) > MAX_DIM {
+            return Err("only the decode kernels take heads of over 256");
+        }
+        match (self.hopper_obstacle(inputs, hardware), params.fp8 != 0, self.request.bias.is_some())
+        {
+            (Some(_), true, _) => Err("without wgmma and TMA, only the decode kernel reads FP8"),
+            (Some(_), _, true) => Err("without wgmma and TMA, only the decode kernel adds a bias"),
+            (Some(why), ..) => Ok((Kind::Portable, why)),
+            (None, true, _) => Ok((Kind::Gathering, "FP8 is widened as it is gathered")),
+            (None, _, true) => Ok((Kind::Gathering, "the kernel that gathers also adds a bias")),
+            _ if self.has_whole_boxes() => Ok((Kind::Mapped, "the GPU has wgmma")),
+            _ => Ok((Kind::Gathering, "tensor maps load pages in multiples of 16 tokens")),
+        }
+    }
+
+    /// Whether the prefill kernel multiplies in bf16. FP8 is widened to f16.
+    fn computes_in_bf16(&self) -> bool {
+        self.params.is_bf16 != 0 && self.params.fp8 == 0
+    }
+
+    /// Whether the kernel can copy the bias as it lies, in chunks of eight keys.
+    fn can_stage_bias(&self) -> bool {
+        let Broadcast { address, batch, head, row, key, element_bytes, is_bf16 } = self.params.bias;
+        let has_own_type = element_bytes == 2 && (is_bf16 != 0) == self.computes_in_bf16();
+        let has_chunks = key == 2 && self.request.shape.keys.is_multiple_of(8);
+        has_own_type && has_chunks && (address | batch | head | row).is_multiple_of(16)
     }
 }
 
 impl Prefill {
     pub fn new(
         checked: &Checked,
-        inputs: &[Placed; 3],
+        kind: Kind,
         hardware: Hardware,
         short_queries: Option<usize>,
     ) -> Result<Self> {
         let AttentionShape { batch, heads, queries, keys, .. } = checked.request.shape;
         let params = &checked.params;
-        let is_hopper = checked.hopper_obstacle(inputs, hardware).is_none();
+        let is_hopper = kind != Kind::Portable;
         let resident = hardware.sms as usize * if is_hopper { 1 } else { 2 };
-        let variant = pick_variant(checked, is_hopper, resident, short_queries.is_some())?;
+        let variant = pick_variant(checked, kind, resident, short_queries.is_some())?;
         let rows = variant.tiling.rows as usize;
         let padded = |queries: usize| batch as u128 * queries.div_ceil(rows) as u128;
         let row_tiles = short_queries.map_or(padded(queries), |short| {
@@ -79,10 +108,11 @@ impl Prefill {
         let mask_tiles = match params.is_dense() {
             true => [
                 batch,
+                if params.dense.head != 0 { heads } else { 1 },
                 queries.next_multiple_of(rows) / MASK_ROWS as usize,
                 keys.div_ceil(MASK_KEYS as usize),
             ],
-            false => [0; 3],
+            false => [0; 4],
         };
         let count = mask_tiles.iter().map(|&tiles| tiles as u128).product::<u128>();
         check_range("the number of tiles of the mask", count, 0, MAX_WORK_TILES)?;
@@ -91,7 +121,7 @@ impl Prefill {
         let is_uneven = has_tables || params.is_dense() || params.window != [UNBOUNDED; 2];
         Ok(Self {
             variant,
-            is_hopper,
+            kind,
             short_queries,
             row_tiles,
             claims_work: is_hopper && is_uneven && work_tiles > resident,
@@ -147,32 +177,38 @@ impl Prefill {
             params.schedule = Schedule::new(batch, heads, row_tiles / batch, group);
         }
         if params.is_dense() || self.claims_work && !self.lists_work() {
-            let [_, row_tiles, key_tiles] =
+            let [_, heads, row_tiles, key_tiles] =
                 self.mask_tiles.map(|tiles| Divisor::new(tiles.max(1) as u32));
             let [bits, flags, _] = self.workspace_ends().map(|end| workspace + end as u64);
-            params.packed = PackedMask { bits, flags, key_tiles, row_tiles };
+            params.packed = PackedMask { bits, flags, key_tiles, row_tiles, heads, unused: 0 };
             let blocks = self.mask_tiles.iter().product::<usize>().max(1);
             checked.computation.launch(PREPARE, &params, blocks as u32).uses_pdl =
                 hardware.has_bulk;
         }
 
         let work_tiles = params.schedule.work_tiles;
-        if self.is_hopper {
-            let (box_rows, [q, k, v]) = (checked.box_rows(tile_keys), inputs);
-            params.pages.box_rows = box_rows;
-            let maps = [
-                q.map(params.dim, rows),
-                k.map(params.dim, box_rows),
-                v.map(params.value_dim, box_rows),
-            ];
-            checked.computation.set_maps(maps.into());
+        let [q, k, v] = inputs;
+        let (unit, maps) = match self.kind {
+            Kind::Portable => ("mma.sync", Vec::new()),
+            Kind::Gathering => {
+                params.stages_bias = checked.can_stage_bias().into();
+                ("wgmma and cp.async", vec![q.map(params.dim, rows)])
+            }
+            Kind::Mapped => {
+                params.pages.box_rows = checked.box_rows(tile_keys);
+                let of_keys = |tensor: &Placed, dim| tensor.map(dim, params.pages.box_rows);
+                let [k, v] = [of_keys(k, params.dim), of_keys(v, params.value_dim)];
+                ("wgmma", vec![q.map(params.dim, rows), k, v])
+            }
+        };
+        if maps.is_empty() {
+            checked.computation.launch(entry, &params, work_tiles);
+        } else {
+            checked.computation.set_maps(maps);
             let params = HopperParams { common: params, ..HopperParams::zeroed() };
             checked.computation.launch(entry, &params, work_tiles.min(hardware.sms)).uses_pdl =
                 true;
-        } else {
-            checked.computation.launch(entry, &params, work_tiles);
         }
-        let unit = if self.is_hopper { "wgmma" } else { "mma.sync" };
         Ok(format!("{unit} on tiles of {rows} x {tile_keys}"))
     }
 }
@@ -180,7 +216,7 @@ impl Prefill {
 /// The smallest head that fits, with the rows that take the fewest waves of `resident` blocks.
 fn pick_variant(
     checked: &Checked,
-    is_hopper: bool,
+    kind: Kind,
     resident: usize,
     lists_work: bool,
 ) -> Result<Variant> {
@@ -189,12 +225,17 @@ fn pick_variant(
     let fits = |Variant { tiling, is_bf16, .. }: &&Variant| {
         tiling.dim >= params.dim
             && tiling.value_dim >= params.value_dim
-            && *is_bf16 == (params.is_bf16 != 0)
+            && *is_bf16 == checked.computes_in_bf16()
     };
     let is_allowed = |variant: &&Variant| {
         checked.request.tile_rows.is_none_or(|rows| rows == variant.tiling.rows as usize)
     };
-    let variants = if is_hopper { &HOPPER[..] } else { &PORTABLE[..] }.iter().filter(fits);
+    let variants = match kind {
+        Kind::Portable => &PORTABLE[..],
+        Kind::Mapped => &HOPPER[..],
+        Kind::Gathering => &GATHERING[..],
+    };
+    let variants = variants.iter().filter(fits);
     // Sizes that round up alike stay together, so that each keeps all its choices of rows.
     let dim = params.dim.max(params.value_dim).next_power_of_two().max(64);
     let variants = variants.filter(|variant| variant.tiling.dim <= dim);

@@ -109,8 +109,8 @@ impl<'a> Attention<'a> {
         Self { value_dim, ..self }
     }
 
-    /// K and V hold FP8, as [`write`](crate::write) stores it. It must be e4m3, and their head sizes
-    /// and strides must be multiples of 16. A scale on the device is one f32, or one for each KV head.
+    /// K and V hold FP8, as [`write`](crate::write) stores it. Their head sizes and strides must be
+    /// multiples of 16. A scale on the device is one f32, or one for each KV head.
     pub fn fp8_cache(
         self,
         format: Fp8,

@@ -184,7 +184,8 @@ mod tests {
         for job in [
             AttentionJob { softcap: Some(8.0), ..plain.job },
             AttentionJob { has_sinks: true, ..plain.job },
-            AttentionJob { has_fp8_cache: true, ..plain.job },
+            AttentionJob { fp8_cache: Some(crate::Fp8::E4M3), ..plain.job },
+            AttentionJob { fp8_cache: Some(crate::Fp8::E5M2), ..plain.job },
             AttentionJob { has_values_in_keys: true, ..plain.job },
             AttentionJob {
                 bias: Some((crate::Element::F16, [false, true, false, true])),

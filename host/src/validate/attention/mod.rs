@@ -57,8 +57,8 @@ pub struct AttentionJob {
     pub value_dim: Option<usize>,
     /// Whether V is the start of K, as in multi-head latent attention.
     pub has_values_in_keys: bool,
-    /// Whether K and V hold e4m3. K then has a scale for each head, and V just one.
-    pub has_fp8_cache: bool,
+    /// The format of K and V, if they hold FP8. K then has a scale for each head, and V just one.
+    pub fp8_cache: Option<Fp8>,
     /// A soft cap on the scores.
     pub softcap: Option<f32>,
     /// Whether each head has a sink.
@@ -85,7 +85,7 @@ impl AttentionJob {
             page_tokens: None,
             value_dim: None,
             has_values_in_keys: false,
-            has_fp8_cache: false,
+            fp8_cache: None,
             softcap: None,
             has_sinks: false,
             bias: None,
@@ -196,10 +196,10 @@ impl AttentionTrial {
         };
         let [sinks, bias, key_scales] = self.extras.each_ref().map(DeviceBuffer::memory);
         attention = attention.value_dim(self.problem.placements[2].dim);
-        if job.has_fp8_cache {
+        if let Some(format) = job.fp8_cache {
             let key_scales = Scale::OnDevice(key_scales);
             let value_scale = if job.has_values_in_keys { key_scales } else { VALUE_SCALE.into() };
-            attention = attention.fp8_cache(Fp8::E4M3, key_scales, value_scale);
+            attention = attention.fp8_cache(format, key_scales, value_scale);
         }
         if let Some(cap) = job.softcap {
             attention = attention.softcap(cap);

@@ -6,7 +6,7 @@ use super::placement::{Form, Placement};
 use super::{AttentionJob, MaskPattern};
 use crate::error::check_range;
 use crate::validate::floats::{Floats, POISON, draws, normal};
-use crate::{AttentionShape, Diagonal, Element, Result};
+use crate::{AttentionShape, Diagonal, Element, Fp8, Result};
 
 const HIDDEN_SQUARE: usize = 256;
 pub const VALUE_SCALE: f32 = 0.03;
@@ -25,16 +25,25 @@ pub struct Problem {
     pub key_scales: Floats,
 }
 
-fn from_e4m3(code: u8) -> f32 {
-    let (exponent, fraction) = (code >> 3 & 15, u32::from(code & 7));
-    let steps = if exponent == 0 { 2 * fraction } else { (8 + fraction) << exponent };
-    steps as f32 / if code < 128 { 1024.0 } else { -1024.0 }
+/// The value of a finite code.
+fn from_fp8(format: Fp8, code: u8) -> f32 {
+    let (fraction_bits, steps_in_one) =
+        if format == Fp8::E4M3 { (3, 1 << 10) } else { (2, 1 << 17) };
+    let (exponent, fraction) =
+        ((code & 127) >> fraction_bits, u64::from(code) % (1 << fraction_bits));
+    let steps =
+        if exponent == 0 { 2 * fraction } else { ((1 << fraction_bits) + fraction) << exponent };
+    steps as f32 / if code < 128 { steps_in_one } else { -steps_in_one } as f32
 }
 
 /// Rounds towards zero. A NaN stays one.
-fn to_e4m3(value: f32) -> u8 {
-    static MAGNITUDES: LazyLock<Vec<f32>> = LazyLock::new(|| (1..127).map(from_e4m3).collect());
-    let code = MAGNITUDES.partition_point(|&own| own <= value.abs()) as u8;
+fn to_fp8(format: Fp8, value: f32) -> u8 {
+    static MAGNITUDES: LazyLock<[Vec<f32>; 2]> = LazyLock::new(|| {
+        [(Fp8::E4M3, 127), (Fp8::E5M2, 124)]
+            .map(|(format, finite)| (1..finite).map(|code| from_fp8(format, code)).collect())
+    });
+    let magnitudes = &MAGNITUDES[usize::from(format == Fp8::E5M2)];
+    let code = magnitudes.partition_point(|&own| own <= value.abs()) as u8;
     if value.is_nan() { POISON } else { code | u8::from(value < 0.0) << 7 }
 }
 
@@ -62,7 +71,7 @@ impl Problem {
     pub fn new(job: &AttentionJob) -> Result<Self> {
         let AttentionShape { batch, heads, kv_heads, queries, keys, dim } = job.shape;
         let value_dim = job.value_dim.unwrap_or(dim);
-        crate::attention::planner::check_shape(&job.shape, value_dim, job.has_fp8_cache)?;
+        crate::attention::planner::check_shape(&job.shape, value_dim, job.fp8_cache.is_some())?;
         check_range("the number of tokens", batch * queries.max(keys), 0, i32::MAX as usize)?;
         check_range("the size of a page", job.page_tokens.unwrap_or(1), 1, 1 << 20)?;
         if job.has_values_in_keys {
@@ -79,8 +88,9 @@ impl Problem {
             Placement::new(kv, [kv_heads, keys, value_dim], &key_starts),
             Placement::new(out, [heads, queries, value_dim], &query_starts),
         ];
-        let key_scale =
-            |head: usize| if job.has_fp8_cache { 0.02 + 0.01 * (head % 3) as f32 } else { 1.0 };
+        let key_scale = |head: usize| {
+            if job.fp8_cache.is_some() { 0.02 + 0.01 * (head % 3) as f32 } else { 1.0 }
+        };
         let sinks = draws(if job.has_sinks { heads } else { 0 }, seed(6));
         let sink_type = [Element::F32, job.element][job.seed as usize % 2];
         let mut problem = Self {
@@ -127,12 +137,12 @@ impl Problem {
             }
             let (first, scale) = (placement.offset(place), self.scale(tensor, head) as f32);
             for column in 0..placement.dim {
-                let value = match (tensor, normal(draws[first + column])) {
-                    (2, _) if self.job.has_values_in_keys => {
+                let value = match (tensor, self.job.fp8_cache, normal(draws[first + column])) {
+                    (2, ..) if self.job.has_values_in_keys => {
                         self.inputs[1].get(self.placements[1].offset(place) + column) as f32
                     }
-                    (1 | 2, value) if self.job.has_fp8_cache => from_e4m3(to_e4m3(value / scale)),
-                    (_, value) => value,
+                    (1 | 2, Some(format), value) => from_fp8(format, to_fp8(format, value / scale)),
+                    (.., value) => value,
                 };
                 self.inputs[tensor].set(first + column, value);
             }
@@ -143,7 +153,7 @@ impl Problem {
     pub fn scale(&self, tensor: usize, head: usize) -> f64 {
         match tensor {
             0 => 1.0,
-            2 if self.job.has_fp8_cache && !self.job.has_values_in_keys => VALUE_SCALE.into(),
+            2 if self.job.fp8_cache.is_some() && !self.job.has_values_in_keys => VALUE_SCALE.into(),
             _ => self.key_scales.get(head),
         }
     }
@@ -151,10 +161,10 @@ impl Problem {
     /// Q, K or V as the device holds it.
     pub fn stored_bytes(&self, tensor: usize) -> Vec<u8> {
         let floats = &self.inputs[tensor];
-        if tensor == 0 || !self.job.has_fp8_cache {
+        let Some(format) = self.job.fp8_cache.filter(|_| tensor != 0) else {
             return floats.bytes.clone();
-        }
-        (0..self.placements[tensor].len).map(|at| to_e4m3(floats.get(at) as f32)).collect()
+        };
+        (0..self.placements[tensor].len).map(|at| to_fp8(format, floats.get(at) as f32)).collect()
     }
 
     /// The strides and the length of an array that varies along some of batch, head, query and key.

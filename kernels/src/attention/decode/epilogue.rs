@@ -11,7 +11,7 @@ use crate::attention::softmax::Totals;
 use crate::common::tile::WARP_ROWS;
 use crate::cuda::{memory, shared, warp};
 
-impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
+impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O: usize>
     Block<'_, BF16, FP8, PARTS, Q, O>
 {
     /// The bytes of a row's values, which its totals follow.
@@ -35,7 +35,7 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
                 for step in 0..O / 8 {
                     let (own, to) =
                         (|at: usize| out[8 * step + 2 * half + at], row + 64 * step as u32);
-                    if FP8 {
+                    if Self::IS_FP8 {
                         shared::store_chunk(
                             to + lane % 4 * 16,
                             [0, 4, 1, 5].map(|at| own(at).to_bits()),

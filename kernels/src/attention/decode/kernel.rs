@@ -14,22 +14,23 @@ use super::{Piece, Row, Share, Tiling, WARPS};
 use crate::WARP_LANES;
 use crate::attention::softmax::{OnlineSoftmax, apply_mask, operand, rescale, row_of};
 use crate::attention::{GpuReader, Params, range_bits};
+use crate::common::element::E5M2;
 use crate::common::tile::{
     CHUNK_BYTES, ROW_BYTES, WARP_ROWS, accumulator_place, left_operand_place, right_operand_place,
     swizzled,
 };
 use crate::cuda::arithmetic::{optimisation_barrier, permute};
-use crate::cuda::float::{tanh, widen_e4m3};
+use crate::cuda::float::{tanh, widen_fp8};
 use crate::cuda::{mma, pdl, shared, warp};
 
 /// A lane's scores of 16 rows on 16 keys.
 type Scores = [f32; 8];
 
-/// `Q` is a warp's steps of 16 along the head, and `O` its registers of output.
+/// `FP8` is as in [`Params`]. `Q` is a warp's steps of 16 along the head, and `O` its registers of output.
 pub struct Block<
     'a,
     const BF16: bool,
-    const FP8: bool,
+    const FP8: u32,
     const PARTS: u32,
     const Q: usize,
     const O: usize,
@@ -44,7 +45,7 @@ pub struct Block<
 #[inline(always)]
 pub unsafe fn run<
     const BF16: bool,
-    const FP8: bool,
+    const FP8: u32,
     const PARTS: u32,
     const Q: usize,
     const O: usize,
@@ -90,14 +91,15 @@ pub unsafe fn run<
     }
 }
 
-impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
+impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O: usize>
     Block<'_, BF16, FP8, PARTS, Q, O>
 {
+    pub const IS_FP8: bool = FP8 != 0;
     pub const TILING: Tiling = Tiling {
         dim: 16 * Q as u32 * PARTS,
         value_dim: 2 * O as u32 * PARTS,
         parts: PARTS,
-        is_fp8: FP8,
+        is_fp8: Self::IS_FP8,
     };
     pub const KEYS: u32 = Self::TILING.keys();
 
@@ -174,14 +176,14 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
                     }
                     apply_mask(&mut scores, bits);
                     // 5. Online softmax, and O += P V.
-                    rescale(&mut out, softmax.update(&mut scores, LOG2_E));
+                    rescale(&mut out, softmax.update(&mut scores, [LOG2_E; 2]));
                     self.add_values(&mut out, &scores, keys + params.split.values_offset);
                     step += 1;
                 }
                 (tile, stage) = (tile + 1, if stage + 1 == stages { 0 } else { stage + 1 });
             }
             // 6. Epilogue.
-            self.epilogue(piece, &out, softmax.totals(1.0));
+            self.epilogue(piece, &out, softmax.totals([1.0; 2]));
         }
     }
 
@@ -232,16 +234,17 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     unsafe fn scores(&self, queries: &[[u32; 4]; Q], keys: u32) -> Scores {
         // Two chains of sums hide the tensor cores' latency.
         let (mut chains, place) = ([[0.0; 8]; 2], right_operand_place(warp::opaque_lane()));
-        for pair in 0..if FP8 { Q.div_ceil(2) } else { Q } {
+        for pair in 0..if Self::IS_FP8 { Q.div_ceil(2) } else { Q } {
             // SAFETY: the module's contract.
             unsafe {
                 let regs = mma::load(self.operand_at(keys, place, Q, pair));
-                if !FP8 {
+                if !Self::IS_FP8 {
                     mma::multiply_add::<BF16, 8>(&mut chains[pair % 2], 0, queries[pair], regs);
                     continue;
                 }
                 for half in 0..2.min(Q - 2 * pair) {
-                    let [[a, b], [c, d]] = [regs[half], regs[2 + half]].map(widen_e4m3);
+                    let [[a, b], [c, d]] =
+                        [regs[half], regs[2 + half]].map(|bytes| widen_fp8(FP8 == E5M2, bytes));
                     mma::multiply_add::<false, 8>(
                         &mut chains[half],
                         0,
@@ -283,18 +286,19 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
     unsafe fn add_values(&self, out: &mut [f32; O], weights: &Scores, values: u32) {
         let (weights, place) =
             (operand::<BF16, 8>(weights, 0), left_operand_place(warp::opaque_lane()));
-        for pair in 0..if FP8 { O / 16 } else { O / 8 } {
+        for pair in 0..if Self::IS_FP8 { O / 16 } else { O / 8 } {
             // SAFETY: the module's contract.
             unsafe {
                 let regs = mma::load_transposed(self.operand_at(values, place, O / 8, pair));
-                if !FP8 {
+                if !Self::IS_FP8 {
                     mma::multiply_add::<BF16, O>(out, pair, weights, regs);
                     continue;
                 }
                 for half in 0..2 {
                     // A register has two columns of two keys. The even columns come first.
-                    let [[a, c], [b, d]] =
-                        [0, 1].map(|keys| widen_e4m3(permute::<0x3120>(regs[2 * half + keys], 0)));
+                    let [[a, c], [b, d]] = [0, 1].map(|keys| {
+                        widen_fp8(FP8 == E5M2, permute::<0x3120>(regs[2 * half + keys], 0))
+                    });
                     mma::multiply_add::<false, O>(out, 2 * pair + half, weights, [a, b, c, d]);
                 }
             }

@@ -4,16 +4,12 @@ use core::array;
 
 use super::kernel::Block;
 use super::{Piece, Row, WARPS};
-use crate::attention::{Reader, View};
-use crate::common::simt::reduce;
+use crate::attention::fp8::queries_as_f16;
 use crate::common::tile::{CHUNK_BYTES, ROW_BYTES, swizzled};
-use crate::cuda::float::{pack, pick_pair, unpack};
 use crate::cuda::{memory, shared, warp};
 
 /// A warp copies a whole line of this many rows at once.
 const ROWS_AT_ONCE: u32 = 4;
-/// Queries in bf16 are scaled to about 2 to this power, at which f16 keeps all that matters of them.
-const F16_EXPONENT: u32 = 14;
 
 /// The next tile to load.
 #[derive(Clone, Copy)]
@@ -24,7 +20,7 @@ pub struct Loader {
     page: u32,
 }
 
-impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const O: usize>
+impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O: usize>
     Block<'_, BF16, FP8, PARTS, Q, O>
 {
     /// The rows of a tile that one warp copies.
@@ -37,12 +33,10 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
 
     #[inline(always)]
     fn page(&self, piece: &Piece, tile: u32) -> u32 {
-        let (pages, work) = (&self.params.pages, &piece.work);
-        if !self.params.is_paged() || tile >= piece.tiles.end {
-            return 0;
+        match tile < piece.tiles.end {
+            true => self.params.listed_page(&piece.work, self.own_key(tile), self.reader),
+            false => 0,
         }
-        let index = pages.tokens.div_rem(self.own_key(tile).min(work.keys - 1)).0;
-        self.reader.read(pages.integers, work.batch * pages.per_sequence + index)
     }
 
     #[inline(always)]
@@ -64,15 +58,7 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1) };
         if tile < piece.tiles.end {
             let key = self.own_key(tile);
-            let exists = params.used_keys(work).contains(&key)
-                & (!params.is_paged() | (page < params.pages.count));
-            let address = |view: &View| {
-                let place = match params.is_paged() {
-                    true => (page, params.pages.tokens.div_rem(key).1),
-                    false => view.coordinates(work.batch, work.key_start, key),
-                };
-                if exists { view.at(work.head, place) } else { 0 }
-            };
+            let address = |view| params.row_at(view, work, work.head, key, page);
             let ([key_atoms, value_atoms], to) = (Self::TILING.atoms(), self.stage(stage));
             // SAFETY: the kernel's contract; the caller has waited for the stage's readers.
             unsafe {
@@ -117,7 +103,7 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
         rows: [Row; 2],
     ) -> ([[u32; 4]; Q], [f32; 2]) {
         let (params, work) = (self.params, &piece.work);
-        let (lane_step, half_step) = if FP8 { (4, 2) } else { (2, 8) };
+        let (lane_step, half_step) = if Self::IS_FP8 { (4, 2) } else { (2, 8) };
         let first = self.warp() % PARTS * 16 * Q as u32 + warp::opaque_lane() % 4 * lane_step;
         let starts = rows.map(|row| {
             let place = params.q.coordinates(work.batch, work.query_start, row.query);
@@ -131,23 +117,9 @@ impl<const BF16: bool, const FP8: bool, const PARTS: u32, const Q: usize, const 
                 unsafe { memory::load::<32>(starts[reg % 2] + u64::from(2 * column), exists) }
             })
         });
-        if !FP8 || params.is_bf16 == 0 {
+        if !Self::IS_FP8 || params.is_bf16 == 0 {
             return (queries, [1.0; 2]);
         }
-
-        let greater = |a, b| pick_pair::<true>(true, a, b);
-        let largest = [0, 1].map(|row| {
-            let magnitude = |at: usize| queries[at / 2][at % 2 * 2 + row] & 0x7fff_7fff;
-            let pair = (0..2 * Q).fold(0, |most, at| greater(most, magnitude(at)));
-            (pair >> 16).max(pair & 0xffff)
-        });
-        let [largest] = reduce::<0b11, 2>([largest], |_, a, b| a.max(b));
-        let exponents = largest.map(|bits| (bits >> 7).max(F16_EXPONENT + 1) - F16_EXPONENT);
-        let [down, up] = [exponents, exponents.map(|own| 254 - own)]
-            .map(|pair| pair.map(|exponent| f32::from_bits(exponent << 23)));
-        let convert = |pair: u32, up: f32| {
-            pack::<false>(unpack(true, pair) * up, unpack(true, pair >> 16) * up)
-        };
-        (queries.map(|regs| array::from_fn(|reg| convert(regs[reg], up[reg % 2]))), down)
+        queries_as_f16(queries)
     }
 }

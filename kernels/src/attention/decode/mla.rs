@@ -295,7 +295,8 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                             .map(|row| range_bits(warp::opaque_lane(), key, visible[row].clone())),
                     );
                 }
-                let [first, second] = softmax.update(&mut scores, params.scale).map(f32::to_bits);
+                let [first, second] =
+                    softmax.update(&mut scores, [params.scale; 2]).map(f32::to_bits);
 
                 // 3. Hand P over, with V's unused rows cleaned.
                 named_barrier::sync(WEIGHTS_BARRIER, WARPGROUP_THREADS);
@@ -307,7 +308,7 @@ impl<'a, const BF16: bool> Block<'a, BF16> {
                 }
                 shared::store_chunk(self.handed_over(0)[1], [first, second, 0, 0]);
                 if key + KEYS == piece.tiles.end * KEYS {
-                    let [first, second] = softmax.totals(params.scale * LN_2);
+                    let [first, second] = softmax.totals([params.scale * LN_2; 2]);
                     let totals = [first.base, first.sum, second.base, second.sum];
                     shared::store_chunk(self.handed_over(1)[1], totals.map(f32::to_bits));
                 }

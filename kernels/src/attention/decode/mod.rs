@@ -24,6 +24,7 @@ pub use tiling::{MlaMemory, Tiling, WARPS};
 
 use super::{HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
 use crate::WARP_LANES;
+use crate::common::element::{E4M3, E5M2};
 use crate::common::tile::WARPGROUP_THREADS;
 use crate::manifest::{Builds, Entry, Module};
 
@@ -32,15 +33,18 @@ use crate::manifest::{Builds, Entry, Module};
 pub struct Variant {
     pub tiling: Tiling,
     pub is_bf16: bool,
+    /// As in [`Params`].
+    pub fp8: u32,
     pub entry: Entry,
 }
 
 macro_rules! variants {
-    ($($name:ident: $bf16:literal, $fp8:literal, $dim:literal / $value_dim:literal in $parts:literal;)*) => {
+    ($($name:ident: $bf16:literal, $fp8:tt, $dim:literal / $value_dim:literal in $parts:literal;)*) => {
         /// The smallest come first.
         pub const VARIANTS: [Variant; [$($dim),*].len()] = [$(Variant {
-            tiling: Tiling { dim: $dim, value_dim: $value_dim, parts: $parts, is_fp8: $fp8 },
+            tiling: Tiling { dim: $dim, value_dim: $value_dim, parts: $parts, is_fp8: $fp8 != 0 },
             is_bf16: $bf16,
+            fp8: $fp8,
             entry: Entry::new::<Params>(stringify!($name), WARPS * WARP_LANES, 0),
         }),*];
         $(
@@ -56,17 +60,20 @@ macro_rules! variants {
 }
 
 variants! {
-    kvferry_decode_64_f16: false, false, 64 / 64 in 1;
-    kvferry_decode_64_bf16: true, false, 64 / 64 in 1;
-    kvferry_decode_128_f16: false, false, 128 / 128 in 1;
-    kvferry_decode_128_bf16: true, false, 128 / 128 in 1;
-    kvferry_decode_128_fp8: false, true, 128 / 128 in 1;
-    kvferry_decode_256_f16: false, false, 256 / 256 in 2;
-    kvferry_decode_256_bf16: true, false, 256 / 256 in 2;
-    kvferry_decode_256_fp8: false, true, 256 / 256 in 2;
-    kvferry_decode_576_f16: false, false, 576 / 512 in 4;
-    kvferry_decode_576_bf16: true, false, 576 / 512 in 4;
-    kvferry_decode_576_fp8: false, true, 576 / 512 in 4;
+    kvferry_decode_64_f16: false, 0, 64 / 64 in 1;
+    kvferry_decode_64_bf16: true, 0, 64 / 64 in 1;
+    kvferry_decode_128_f16: false, 0, 128 / 128 in 1;
+    kvferry_decode_128_bf16: true, 0, 128 / 128 in 1;
+    kvferry_decode_128_e4m3: false, E4M3, 128 / 128 in 1;
+    kvferry_decode_128_e5m2: false, E5M2, 128 / 128 in 1;
+    kvferry_decode_256_f16: false, 0, 256 / 256 in 2;
+    kvferry_decode_256_bf16: true, 0, 256 / 256 in 2;
+    kvferry_decode_256_e4m3: false, E4M3, 256 / 256 in 2;
+    kvferry_decode_256_e5m2: false, E5M2, 256 / 256 in 2;
+    kvferry_decode_576_f16: false, 0, 576 / 512 in 4;
+    kvferry_decode_576_bf16: true, 0, 576 / 512 in 4;
+    kvferry_decode_576_e4m3: false, E4M3, 576 / 512 in 4;
+    kvferry_decode_576_e5m2: false, E5M2, 576 / 512 in 4;
 }
 
 /// With `wgmma`, for V that is the start of K: in f16, then in bf16.
@@ -82,7 +89,7 @@ pub const MERGE: Entry = Entry::new::<Params>("kvferry_attention_merge", 2 * HEL
 /// Prefill's two helpers are here too, since they need a build for sm_90 to use PDL.
 pub const MODULE: Module = Module {
     name: "decode",
-    entries: &crate::entries_of!(VARIANTS, MERGE, PREPARE, LIST_WORK),
+    entries: &crate::entries_of!(VARIANTS; MERGE, PREPARE, LIST_WORK),
     builds: Builds::Both,
     is_unrolled: true,
 };

@@ -3,26 +3,46 @@
 //! Each overlaps one tile's softmax with the previous tile's P V. They also ping-pong on the tensor
 //! cores, so that one's softmax runs under another's GEMMs.
 
+use core::ops::Range;
+
 use super::Block;
 use crate::attention::softmax::{
     OnlineSoftmax, apply_mask, apply_softcap, is_bounded, operand, rescale, window_bits,
 };
 use crate::attention::{MASK_KEYS, WorkTile};
-use crate::common::tile::{
-    Descriptor, ROW_BYTES, STAGING_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS,
-};
+use crate::common::tile::{Descriptor, ROW_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS};
 use crate::cuda::{named_barrier, pdl, shared, warp, wgmma};
 
 /// Each ping-pong barrier joins two warpgroups. Barrier 0 is the whole block's.
 const PING_PONG_THREADS: u32 = 2 * WARPGROUP_THREADS;
 const FIRST_PING_PONG_BARRIER: u32 = 1;
+/// After those of up to three consumers comes one for each warpgroup alone.
+pub const FIRST_WARPGROUP_BARRIER: u32 = FIRST_PING_PONG_BARRIER + 3;
 const MAX_STEPS: usize = 8;
 
 /// A tile's weights, as left operands for each 16 keys.
 type Weights = [[u32; 4]; MAX_STEPS];
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
-    Block<'_, BF16, ROWS, S, O, DIM>
+/// A warp's 16 rows of a work tile.
+pub struct Rows<'a> {
+    work: &'a WorkTile,
+    pub warp: u32,
+    /// The keys that all of them see.
+    clear: Range<u32>,
+    /// Where their last tile of keys ends.
+    pub end_key: u32,
+    /// Their [`first_scales`](Block::first_scales).
+    pub scales: [f32; 2],
+}
+
+impl<
+    const BF16: bool,
+    const GATHERS: bool,
+    const ROWS: u32,
+    const S: usize,
+    const O: usize,
+    const DIM: u32,
+> Block<'_, BF16, GATHERS, ROWS, S, O, DIM>
 {
     #[inline(always)]
     pub(super) unsafe fn consume(mut self, warp: u32) {
@@ -33,19 +53,31 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             }
             while let Some((number, tiles)) = self.receive() {
                 let work = self.params.work_tile(number, ROWS, self.reader);
-                let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
-                if tiles != 0 {
-                    self.attend(&work, warp, tiles, &mut out, &mut softmax);
+                if GATHERS {
+                    // The last epilogue's barriers came after the warp's reads.
+                    if warp::lane() == 0 {
+                        work.spill(Self::spill_address(warp), self.messages.position());
+                    }
+                    warp::sync();
                 }
+                let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW);
+                let scales = match tiles {
+                    0 => self.first_scales(),
+                    _ => self.attend(&work, warp, tiles, &mut out, &mut softmax),
+                };
                 // 7. Epilogue.
+                let work = Self::recall(&work, warp);
+                if GATHERS {
+                    self.messages.resume(WorkTile::spilled_beside(Self::spill_address(warp)));
+                }
                 pdl::follow_earlier_kernels();
-                let staging = shared::base() + Self::MEMORY.staging + warp * STAGING_BYTES;
-                softmax.nan_if(self.has_wrong_tables()).epilogue::<BF16, O>(
+                softmax.nan_if(self.has_wrong_tables()).epilogue(
                     &out,
+                    self.scaling(&work, scales),
                     self.params,
                     &work,
                     work.first_row + warp * WARP_ROWS,
-                    staging,
+                    Self::staging(warp),
                 );
             }
             // Takes up the last arrival, so that no barrier is left half full.
@@ -71,6 +103,24 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
     }
 
     #[inline(always)]
+    fn spill_address(warp: u32) -> u32 {
+        shared::base() + Self::MEMORY.work_tiles + warp * WorkTile::SPILLED_BYTES
+    }
+
+    /// `work`, which a kernel that gathers has no registers to keep through its loop.
+    #[inline(always)]
+    unsafe fn recall(work: &WorkTile, warp: u32) -> WorkTile {
+        // SAFETY: the module's contract, and the warp has spilled this work tile.
+        if GATHERS { unsafe { WorkTile::spilled(Self::spill_address(warp)) } } else { *work }
+    }
+
+    #[inline(always)]
+    pub(super) fn staging(warp: u32) -> u32 {
+        shared::base() + Self::MEMORY.staging + warp * Self::MEMORY.staging_bytes
+    }
+
+    /// Returns the rows' [`first_scales`](Self::first_scales).
+    #[inline(always)]
     unsafe fn attend(
         &mut self,
         work: &WorkTile,
@@ -78,54 +128,33 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         tiles: u32,
         out: &mut [f32; O],
         softmax: &mut OnlineSoftmax,
-    ) {
+    ) -> [f32; 2] {
         let (params, first_row) = (self.params, work.first_row + warp * WARP_ROWS);
         let clear = params.clear_keys(work, first_row..first_row + WARP_ROWS);
-        // Under a dense mask, only its place within a tile of the mask means anything.
-        let mut key = if params.is_dense() {
-            0
-        } else {
-            params.key_tiles(work, ROWS, Self::KEYS).start * Self::KEYS
-        };
+        // If tiles are skipped, only its place within a tile of the mask means anything.
+        let mut key =
+            if self.skips_tiles() { 0 } else { self.candidate_tiles(work).start * Self::KEYS };
         let end_key = key + tiles * Self::KEYS;
         let mut scores = [0.0; S];
         // SAFETY: the module's contract. A stage is released only after the wait for its product.
         unsafe {
-            let mut update = |block: &mut Self, scores: &mut [f32; S], key: u32| {
-                wgmma::fence_operand(scores);
-                let is_masked = key < clear.start || key + Self::KEYS > clear.end;
-                let release = |block: &mut Self| {
-                    block.keys.release_by(block.key_readers());
-                    block.keys.advance();
-                };
-                // Three consumers have no registers to spare, and all tiles of one head size must agree.
-                if BF16 && DIM != 64 && is_bounded(params) {
-                    let mask = is_masked.then_some(|| block.bits(work, warp, key));
-                    softmax.update_bounded(scores, params, mask);
-                    release(block);
-                    return [1.0; 2];
-                }
-                // Most tiles have neither, and then take one branch.
-                if is_masked | (params.softcap != 0.0) {
-                    apply_softcap(scores, params);
-                    if is_masked {
-                        apply_mask(scores, block.bits(work, warp, key));
-                    }
-                }
-                release(block);
-                // Only these tiles have the registers to work ahead.
-                match Self::CONSUMERS < 3 && O <= 64 {
-                    true => softmax.update_ahead::<S, 16>(scores, params.scale),
-                    false => softmax.update(scores, params.scale),
-                }
+            if self.stages_bias() {
+                self.stage_bias(work, warp, key);
+            }
+            self.queries.wait_until_full();
+            let scales = match DIM {
+                _ if !self.is_fp8() => self.first_scales(),
+                64 => self.convert_queries::<4>(work, warp),
+                128 => self.convert_queries::<8>(work, warp),
+                _ => self.convert_queries::<16>(work, warp),
             };
+            let rows = Rows { work, warp, clear, end_key, scales };
 
             // 1. Prologue: S = Q Kᵀ for the first tile, then its mask and online softmax.
-            self.queries.wait_until_full();
             self.keys.wait_until_full();
             self.start_scores(&mut scores, warp);
             wgmma::wait::<0>();
-            update(self, &mut scores, key);
+            self.weigh(&mut scores, softmax, &rows, key);
             let mut weights = Self::operands(&scores);
             key += Self::KEYS;
             if key != end_key {
@@ -142,7 +171,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
 
                 // 3. Mask and online softmax, while P V runs.
                 wgmma::wait::<1>();
-                let factors = update(self, &mut scores, key);
+                let factors = self.weigh(&mut scores, softmax, &rows, key);
                 wgmma::fence_operand(&mut scores);
                 key += Self::KEYS;
                 // This branch also stops ptxas from moving the next wait above the softmax.
@@ -161,6 +190,59 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             self.queries.advance();
             self.start_output(out, &weights);
             self.finish_output(out);
+            scales
+        }
+    }
+
+    /// Turns a tile's scores into weights, releases K, and returns the factors for the output so far.
+    #[inline(always)]
+    unsafe fn weigh(
+        &mut self,
+        scores: &mut [f32; S],
+        softmax: &mut OnlineSoftmax,
+        rows: &Rows,
+        key: u32,
+    ) -> [f32; 2] {
+        wgmma::fence_operand(scores);
+        let (params, &Rows { work, warp, .. }) = (self.params, rows);
+        let is_masked = key < rows.clear.start || key + Self::KEYS > rows.clear.end;
+        // SAFETY: the module's contract, and the caller has waited for the scores.
+        unsafe {
+            let release = |block: &mut Self| {
+                block.keys.release_by(block.key_readers());
+                block.keys.advance();
+            };
+            // Three consumers have no registers to spare, and all tiles of one head size must agree.
+            let has_registers = if GATHERS { DIM != 256 } else { DIM != 64 };
+            if BF16 && has_registers && is_bounded(params) && !self.has_bias() {
+                let mask = is_masked.then_some(|| self.bits(&Self::recall(work, warp), warp, key));
+                softmax.update_bounded(scores, params, mask);
+                release(self);
+                return [1.0; 2];
+            }
+            // This has barriers, so it stays outside the next branch, on which ptxas cannot tell
+            // that the lanes agree.
+            if GATHERS && (params.softcap != 0.0) | self.has_bias() {
+                self.cap_and_bias(scores, rows, || Self::recall(work, warp), key);
+            }
+            // Most tiles have neither, and then take one branch.
+            if is_masked | (!GATHERS && params.softcap != 0.0) {
+                if !GATHERS {
+                    apply_softcap(scores, params);
+                }
+                if is_masked {
+                    apply_mask(scores, self.bits(&Self::recall(work, warp), warp, key));
+                }
+            }
+            release(self);
+            // Only these tiles have the registers to work ahead.
+            match Self::CONSUMERS < 3 && O <= 64 {
+                true if GATHERS => {
+                    softmax.update_ahead::<S, 8>(scores, self.softmax_scales(rows.scales))
+                }
+                true => softmax.update_ahead::<S, 16>(scores, self.softmax_scales(rows.scales)),
+                false => softmax.update(scores, self.softmax_scales(rows.scales)),
+            }
         }
     }
 

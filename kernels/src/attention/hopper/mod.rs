@@ -3,10 +3,14 @@
 //! The last warpgroup is the producer. One of its warps claims work tiles and loads K, one loads V,
 //! one loads Q, and one checks the tables. Each other warpgroup is a consumer, and computes 64 rows.
 //!
+//! A kernel that *gathers* serves what TMA cannot load: see [`gather`] and [`logits`].
+//!
 //! The contract of every unsafe function: the launch is that of a checked plan for this tiling, and
 //! the whole warp calls it, or for a consumer the whole warpgroup.
 
 mod consumer;
+mod gather;
+mod logits;
 mod producer;
 
 use core::ops::Range;
@@ -25,8 +29,15 @@ const MESSAGE_STAGES: u32 = 2;
 const MESSAGE_BYTES: u32 = 8;
 
 /// `S` and `O` are a consumer's registers of scores and of output.
-struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
-{
+struct Block<
+    'a,
+    const BF16: bool,
+    const GATHERS: bool,
+    const ROWS: u32,
+    const S: usize,
+    const O: usize,
+    const DIM: u32,
+> {
     params: &'a Params,
     reader: GpuReader,
     maps: u64,
@@ -39,39 +50,29 @@ struct Block<'a, const BF16: bool, const ROWS: u32, const S: usize, const O: usi
     cleaning: Pipeline,
 }
 
-/// # Safety
-/// The launch is that of a checked plan for this tiling.
-#[inline(always)]
-pub unsafe fn run<
-    const BF16: bool,
-    const ROWS: u32,
-    const S: usize,
-    const O: usize,
-    const DIM: u32,
->(
-    params: &HopperParams,
-    [maps, own_tables]: [u64; 2],
-) {
-    let HopperMemory { stages, barriers, .. } = Block::<BF16, ROWS, S, O, DIM>::MEMORY;
-    let pipeline = |index: usize, stages| Pipeline::new(shared::base() + barriers[index], stages);
-    // SAFETY: the same contract.
-    unsafe {
-        let block = Block::<BF16, ROWS, S, O, DIM> {
-            params: &params.common,
-            reader: GpuReader::new(own_tables),
-            maps,
-            keys: pipeline(0, stages),
-            values: pipeline(1, stages),
-            queries: pipeline(2, 1),
-            messages: pipeline(3, MESSAGE_STAGES),
-            cleaning: pipeline(4, 1),
-        };
-        // 1. Prologue: initialise the pipelines, while the kernel before still runs (PDL).
-        block.set_up();
-        // 2. Split into the producer and the consumers, whose steps have their own files.
-        block.take_role();
-    }
+macro_rules! kernel {
+    ($name:ident, $gathers:literal) => {
+        /// # Safety
+        /// The launch is that of a checked plan for this tiling.
+        #[inline(always)]
+        pub unsafe fn $name<
+            const BF16: bool,
+            const ROWS: u32,
+            const S: usize,
+            const O: usize,
+            const DIM: u32,
+        >(
+            params: &HopperParams,
+            addresses: [u64; 2],
+        ) {
+            // SAFETY: the same contract.
+            unsafe { Block::<BF16, $gathers, ROWS, S, O, DIM>::run(params, addresses) }
+        }
+    };
 }
+
+kernel!(run_mapped, false);
+kernel!(run_gathering, true);
 
 /// Zeroes the rows of a tile of V, from `key`, that are not `used`. Of `warps`, this is number `warp`.
 ///
@@ -97,15 +98,45 @@ pub unsafe fn clean(
     }
 }
 
-impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DIM: u32>
-    Block<'_, BF16, ROWS, S, O, DIM>
+impl<
+    const BF16: bool,
+    const GATHERS: bool,
+    const ROWS: u32,
+    const S: usize,
+    const O: usize,
+    const DIM: u32,
+> Block<'_, BF16, GATHERS, ROWS, S, O, DIM>
 {
     const KEYS: u32 = 2 * S as u32;
     const TILING: Tiling =
         Tiling { dim: DIM, value_dim: 2 * O as u32, rows: ROWS, keys: Self::KEYS };
-    const MEMORY: HopperMemory = Self::TILING.hopper_memory();
+    const MEMORY: HopperMemory = Self::TILING.hopper_memory(GATHERS);
     const CONSUMERS: u32 = ROWS / WARPGROUP_ROWS;
     const CONSUMER_WARPS: u32 = ROWS / WARP_ROWS;
+
+    #[inline(always)]
+    unsafe fn run(params: &HopperParams, [maps, own_tables]: [u64; 2]) {
+        let HopperMemory { stages, barriers, .. } = Self::MEMORY;
+        let pipeline =
+            |index: usize, stages| Pipeline::new(shared::base() + barriers[index], stages);
+        // SAFETY: the module's contract.
+        unsafe {
+            let block = Block::<BF16, GATHERS, ROWS, S, O, DIM> {
+                params: &params.common,
+                reader: GpuReader::new(own_tables),
+                maps,
+                keys: pipeline(0, stages),
+                values: pipeline(1, stages),
+                queries: pipeline(2, 1),
+                messages: pipeline(3, MESSAGE_STAGES),
+                cleaning: pipeline(4, 1),
+            };
+            // 1. Prologue: initialise the pipelines, while the kernel before still runs (PDL).
+            block.set_up();
+            // 2. Split into the producer and the consumers, whose steps have their own files.
+            block.take_role();
+        }
+    }
 
     #[inline(always)]
     unsafe fn set_up(&self) {
@@ -113,12 +144,20 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         // SAFETY: each barrier is set up by one thread, before the block's barrier.
         unsafe {
             if thread == 0 {
-                (0..3).for_each(|map| tma::prefetch(self.maps + map * TENSOR_MAP_BYTES));
-                self.keys.init(Self::CONSUMER_WARPS * self.key_readers());
-                self.values.init(Self::CONSUMER_WARPS);
+                let maps = if GATHERS { 1 } else { 3 };
+                (0..maps).for_each(|map| tma::prefetch(self.maps + map * TENSOR_MAP_BYTES));
+                let key_releases = Self::CONSUMER_WARPS * self.key_readers();
+                if GATHERS {
+                    // Two warps fill each stage, and a stage of K also waits for its mask.
+                    self.keys.init_for::<3>(key_releases);
+                    self.values.init_for::<2>(Self::CONSUMER_WARPS);
+                } else {
+                    self.keys.init(key_releases);
+                    self.values.init(Self::CONSUMER_WARPS);
+                }
                 self.queries.init(Self::CONSUMER_WARPS);
-                self.messages
-                    .init(Self::CONSUMER_WARPS + 2 + u32::from(self.params.has_tables_to_check()));
+                let last_listens = GATHERS || self.params.has_tables_to_check();
+                self.messages.init(Self::CONSUMER_WARPS + 2 + u32::from(last_listens));
                 self.verdict().0.init(Self::CONSUMER_WARPS);
                 self.cleaning.init(1);
                 tma::fence();
@@ -127,7 +166,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         thread::sync_threads();
         // The first work tile misses in the instruction and constant caches. So unless it comes
         // from a table, each role finds it first, and waits just before it touches global memory.
-        if self.params.work_tiles_read_tables() {
+        if GATHERS || self.params.work_tiles_read_tables() {
             pdl::follow_earlier_kernels();
         }
     }
@@ -140,6 +179,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             if warp < Self::CONSUMER_WARPS {
                 match Self::CONSUMERS {
                     1 => {}
+                    2 if GATHERS => registers::grow::<224>(),
                     2 => registers::grow::<232>(),
                     _ => registers::grow::<160>(),
                 }
@@ -147,10 +187,12 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
             } else {
                 match Self::CONSUMERS {
                     1 => {}
+                    2 if GATHERS => registers::shrink::<56>(),
                     2 => registers::shrink::<40>(),
                     _ => registers::shrink::<32>(),
                 }
                 match warp - Self::CONSUMER_WARPS {
+                    own if GATHERS => self.gather(own),
                     0 => self.claim_work_and_load_keys(),
                     1 => self.load_values(),
                     2 => self.load_queries(),
@@ -158,6 +200,23 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    fn is_fp8(&self) -> bool {
+        GATHERS && !BF16 && self.params.fp8 != 0
+    }
+
+    #[inline(always)]
+    fn has_bias(&self) -> bool {
+        GATHERS && self.params.bias.address != 0
+    }
+
+    /// Whether the tiles that a dense mask hides are left out. The consumers then cannot tell which
+    /// keys they have, which they must know to add a bias.
+    #[inline(always)]
+    fn skips_tiles(&self) -> bool {
+        self.params.is_dense() && !self.has_bias()
     }
 
     /// The lanes that release a stage of K. Each reads a dense mask's bits there for itself.

@@ -70,15 +70,7 @@ variants! {
 
 pub const MODULE: Module = Module {
     name: "conv_direct",
-    entries: &crate::entries_of!(
-        DEPTHWISE,
-        PATCH[0].entry,
-        PATCH[1].entry,
-        PATCH[2].entry,
-        PATCH[3].entry,
-        PATCH[4].entry,
-        PATCH[5].entry
-    ),
+    entries: &crate::entries_of!(DEPTHWISE, PATCH),
     builds: Builds::Both,
     is_unrolled: true,
 };
