@@ -215,6 +215,12 @@ impl Budget {
         Grid { blocks, threads, shared_bytes: 0 }
     }
 
+    /// The tiles of a transpose that a warp takes at once. They share the cost of being located,
+    /// once there are enough to fill the GPU several times over.
+    pub fn task_tiles(&self, tiles: u32) -> u32 {
+        (tiles / (256 * self.max_sms.unwrap_or(self.hardware.sms))).clamp(1, 8)
+    }
+
     /// The grid for an amount of work that only the device knows.
     pub fn resident_grid(&self, tiling: &Tiling) -> Grid {
         let max_sms = Some(self.max_sms.unwrap_or(self.hardware.sms));

@@ -171,6 +171,15 @@ pub fn dot(a: u32, b: u32, sum: u32) -> u32 {
     (0..4).fold(sum, |all, at| all + (a >> (8 * at) & 0xff) * (b >> (8 * at) & 0xff))
 }
 
+/// `value`, of which the GPU's compiler then knows nothing.
+#[inline(always)]
+pub fn opaque(value: u64) -> u64 {
+    let halves = [value as u32, (value >> 32) as u32];
+    #[cfg(target_arch = "nvptx64")]
+    let halves = halves.map(crate::cuda::arithmetic::optimisation_barrier);
+    u64::from(halves[1]) << 32 | u64::from(halves[0])
+}
+
 /// A loop that the compilers leave as it is.
 #[inline(always)]
 pub fn rolled(count: u32, mut body: impl FnMut(u32)) {

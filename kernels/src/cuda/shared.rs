@@ -63,6 +63,21 @@ pub unsafe fn load<const BITS: u32>(address: u32) -> u32 {
     reg
 }
 
+/// [`load`], or 0 unless it is `active`.
+#[inline(always)]
+pub unsafe fn load_if<const BITS: u32>(address: u32, active: bool) -> u32 {
+    let reg;
+    // SAFETY: the module's contract.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.shared.u{3} {0}, [{1}]; }}",
+            inout(reg32) 0 => reg, in(reg32) address, in(reg32) active as u32, const BITS,
+            options(nostack),
+        );
+    }
+    reg
+}
+
 /// Stores 8, 16 or 32 bits, if it is `active`.
 #[inline(always)]
 pub unsafe fn store_if<const BITS: u32>(address: u32, reg: u32, active: bool) {

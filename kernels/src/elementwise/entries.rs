@@ -1,6 +1,6 @@
 //! The entry points. Each has the contract of [`GpuTables::new`].
 
-use super::{Transpose, Write};
+use super::{Transpose, UnalignedTranspose, Write};
 use crate::movement::gpu::GpuTables;
 
 macro_rules! entries {
@@ -25,6 +25,9 @@ entries! {
     kvferry_transpose_2_capped(Transpose) = Transpose::run::<8, true>;
     kvferry_transpose_4_capped(Transpose) = Transpose::run::<4, true>;
     kvferry_transpose_8_capped(Transpose) = Transpose::run::<2, true>;
+    kvferry_transpose_unaligned_1(UnalignedTranspose) = UnalignedTranspose::run::<8>;
+    kvferry_transpose_unaligned_2(UnalignedTranspose) = UnalignedTranspose::run::<16>;
+    kvferry_transpose_unaligned_4(UnalignedTranspose) = UnalignedTranspose::run::<32>;
     kvferry_write_vectors(Write) = Write::vectors;
     kvferry_write_fp8(Write) = Write::fp8;
     kvferry_write_elements(Write) = Write::elements;

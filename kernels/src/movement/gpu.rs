@@ -7,8 +7,8 @@ use super::{Bulk, Lane, Runs, ScanLane, Segment, Tables, Tiling, Warp, move_runs
 use crate::common::fault::Fault;
 use crate::common::table::Table;
 #[cfg(feature = "hopper")]
-use crate::cuda::{bulk, shared, tma};
-use crate::cuda::{memory, warp};
+use crate::cuda::{bulk, tma};
+use crate::cuda::{memory, shared, warp};
 
 pub struct GpuTables {
     own_tables: u64,
@@ -152,6 +152,7 @@ impl Buffer {
 #[derive(Default)]
 struct GpuLane {
     segment: Segment,
+    tile: u32,
     #[cfg(feature = "hopper")]
     buffer: Buffer,
 }
@@ -179,6 +180,29 @@ impl Warp for GpuLane {
         {
             self.buffer = Buffer::new(tiling);
         }
+    }
+
+    #[inline(always)]
+    fn init_tile(&mut self, bytes: u32) {
+        self.tile = shared::base() + warp::index_in_block() * bytes;
+    }
+
+    #[inline(always)]
+    fn load_from_tile<const BITS: u32>(&mut self, offset: u32, active: bool) -> u32 {
+        // SAFETY: an active offset is an element of the warp's own tile.
+        unsafe { shared::load_if::<BITS>(self.tile + offset, active) }
+    }
+
+    #[inline(always)]
+    fn store_in_tile<const BITS: u32>(&mut self, offset: u32, value: u32, active: bool) {
+        // SAFETY: an active offset is an element of the warp's own tile.
+        unsafe { shared::store_if::<BITS>(self.tile + offset, value, active) }
+    }
+
+    #[inline(always)]
+    fn sync(&mut self) {
+        // SAFETY: the whole warp calls it.
+        unsafe { warp::sync() }
     }
 }
 

@@ -14,6 +14,12 @@ pub trait Warp: Lane {
     fn set_segment(&mut self, segment: Segment);
     /// Finds the warp's buffer in shared memory, and sets up its barrier.
     fn init_buffer(&mut self, tiling: &Tiling);
+    /// In place of a buffer, gives the warp `bytes` of shared memory for a tile of elements.
+    fn init_tile(&mut self, bytes: u32);
+    fn load_from_tile<const BITS: u32>(&mut self, offset: u32, active: bool) -> u32;
+    fn store_in_tile<const BITS: u32>(&mut self, offset: u32, value: u32, active: bool);
+    /// Orders the lanes' earlier accesses to the tile before their later ones. The whole warp calls it.
+    fn sync(&mut self);
 
     #[inline(always)]
     fn find_collisions<T: Tables>(&mut self, tables: &T, runs: &impl Runs<T>) {

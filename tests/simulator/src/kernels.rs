@@ -2,7 +2,8 @@
 
 use bytemuck::pod_read_unaligned;
 use kvferry_kernels::elementwise::{
-    self, TRANSPOSES, Transpose, WRITE_ELEMENTS, WRITE_FP8, WRITE_VECTORS, Write,
+    self, TRANSPOSES, Transpose, UNALIGNED_TRANSPOSES, UnalignedTranspose, WRITE_ELEMENTS,
+    WRITE_FP8, WRITE_VECTORS, Write,
 };
 use kvferry_kernels::manifest::Entry;
 use kvferry_kernels::movement::{
@@ -59,6 +60,9 @@ impl Launch {
             _ if packing::MODULE.entries.contains(&self.function.entry) => {
                 self.packing(reader, pod_read_unaligned(params))
             }
+            _ if UNALIGNED_TRANSPOSES.contains(&self.function.entry) => {
+                self.unaligned_transpose(reader, pod_read_unaligned(params))
+            }
             _ => self.elementwise(reader, params),
         }
     }
@@ -72,6 +76,18 @@ impl Launch {
         }
         for place in self.warps() {
             warp.run(place, |warp| packing.run_on_cpu(place, warp, &reader));
+        }
+    }
+
+    fn unaligned_transpose(&self, reader: Reader, transpose: UnalignedTranspose) {
+        assert_eq!(self.shared_bytes, self.function.entry.shared_bytes);
+        let mut warp = Warp::new(reader, false, Some(&transpose.common.tiles.collisions));
+        for place in self.warps() {
+            warp.run(place, |warp| match self.function.entry {
+                entry if entry == UNALIGNED_TRANSPOSES[0] => transpose.run::<8>(warp, &reader),
+                entry if entry == UNALIGNED_TRANSPOSES[1] => transpose.run::<16>(warp, &reader),
+                _ => transpose.run::<32>(warp, &reader),
+            });
         }
     }
 

@@ -195,6 +195,27 @@ impl movement::Warp for Warp<'_> {
     fn init_buffer(&mut self, tiling: &Tiling) {
         self.buffer.resize(tiling.buffer_bytes as usize, 0);
     }
+
+    fn init_tile(&mut self, bytes: u32) {
+        self.buffer.resize(bytes as usize, 0xEE);
+    }
+
+    fn load_from_tile<const BITS: u32>(&mut self, offset: u32, active: bool) -> u32 {
+        let (mut value, bytes) = ([0; 4], BITS as usize / 8);
+        if active {
+            value[..bytes].copy_from_slice(&self.buffer[offset as usize..][..bytes]);
+        }
+        u32::from_le_bytes(value)
+    }
+
+    fn store_in_tile<const BITS: u32>(&mut self, offset: u32, value: u32, active: bool) {
+        let bytes = &value.to_le_bytes()[..BITS as usize / 8];
+        if active {
+            self.buffer[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        }
+    }
+
+    fn sync(&mut self) {}
 }
 
 impl Lane for Warp<'_> {

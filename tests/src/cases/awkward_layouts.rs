@@ -28,18 +28,45 @@ pub fn token_and_dim_swapped(device: &Device) {
                 || (1..=32).any(|warps| plan.to_string().contains(&grid(32 * warps))),
             "{plan}"
         );
-        for options in [Options::new().staging_bytes(40_000), Options::new().max_sms(1)] {
-            let by_layer = seed % 2 == 0;
-            for route in [Route::Kernel, Route::Staged]
-                .into_iter()
-                .take(1 + usize::from(places[0] != places[1]))
-            {
-                let transfer = if by_layer { work.transfer().by_layer() } else { work.transfer() };
-                let plan = transfer.plan(&options.clone().route(route)).unwrap();
-                work.trial()
-                    .verify(|| plan.run())
-                    .unwrap_or_else(|error| panic!("{error}: seed {seed}, {plan}"));
-            }
+        verify_on_each_route(&work, places, seed);
+    }
+}
+
+/// The rows are not whole vectors, or the parts are off their alignment.
+pub fn token_and_dim_swapped_in_unaligned_rows(device: &Device) {
+    for (seed, mut random) in seeds(54) {
+        let places = [LINK[0], LINK[1], [Place::Device; 2]][seed as usize % 3];
+        let element_bytes = [1, 2, 4][seed as usize / 3 % 3];
+        let [tokens, dim] = [(); 2].map(|()| random.choice([2, 3, 12, 16, 32, 33, 66]).unwrap());
+        let shape = Shape { blocks: 5, layers: 2, kv: 2, tokens, heads: 3, dim, element_bytes };
+        let mut orders = ["block layer kv token head dim", "block layer head kv dim token"];
+        random.shuffle(&mut orders);
+        let [src, dst] = [0, 1].map(|side| {
+            let (layout, start) = (Layout::new(shape, orders[side]).unwrap(), element_bytes * side);
+            PoolSpecimen::with_parts_at(device, places[side], layout, vec![start]).unwrap()
+        });
+        let work = Move::blocks(&src, &dst, &[4, 0, 1], &[2, 3, 0]);
+        if places[0] == places[1] {
+            // A warp takes a tile, and a block has eight.
+            let tiles = 3 * 12 * tokens.div_ceil(32) * dim.div_ceil(32);
+            let plan = work.transfer().plan(&via(Route::Kernel)).unwrap();
+            let grid = format!(" {} x 256 threads", tiles.div_ceil(8));
+            assert!(plan.to_string().contains(&grid), "{plan} should have{grid}");
+        }
+        verify_on_each_route(&work, places, seed);
+    }
+}
+
+fn verify_on_each_route(work: &Move, places: [Place; 2], seed: u64) {
+    let routes = &[Route::Kernel, Route::Staged][..1 + usize::from(places[0] != places[1])];
+    for options in [Options::new().staging_bytes(40_000), Options::new().max_sms(1)] {
+        for &route in routes {
+            let transfer =
+                if seed.is_multiple_of(2) { work.transfer().by_layer() } else { work.transfer() };
+            let plan = transfer.plan(&options.clone().route(route)).unwrap();
+            work.trial()
+                .verify(|| plan.run())
+                .unwrap_or_else(|error| panic!("{error}: seed {seed}, {plan}"));
         }
     }
 }

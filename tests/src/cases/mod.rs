@@ -79,7 +79,8 @@ pub fn all() -> Vec<Case> {
         busy_streams: a_short_load_overtakes_queued_dmas, an_overtaking_load_has_the_tables_of_pools_that_are_gone,
             a_third_stream_does_without_staging_buffers,
             tables_wait_for_no_other_stream, a_load_to_ids_on_the_device_is_staged, an_idle_stream_s_ids_are_fetched;
-        awkward_layouts: token_and_dim_swapped, host_memory_off_its_lines, long_dmas_to_unaligned_host_memory,
+        awkward_layouts: token_and_dim_swapped, token_and_dim_swapped_in_unaligned_rows,
+            host_memory_off_its_lines, long_dmas_to_unaligned_host_memory,
             tokens_in_pageable_memory;
         writes: every_half_becomes_the_nearest_fp8, random_writes, a_graph_reads_its_slots_at_each_replay,
             bad_writes;

@@ -3,16 +3,19 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::table::Table;
-use kvferry_kernels::elementwise::{TRANSPOSES, Transpose};
+use kvferry_kernels::elementwise::{
+    TRANSPOSES, Transpose, UNALIGNED_TRANSPOSES, UnalignedTranspose,
+};
 use kvferry_kernels::movement::{
     self as kernel, LINE_BYTES, MAX_LOOPS, NO_PADDING_ID, STRIDED, STRIDED_BY_LINES,
 };
 
 use super::Strided;
 use super::copy::{Stride, StridedCopy};
-use super::transpose::{self, Tiles};
+use super::transpose::{self, TileShape, Tiles};
 use crate::error::check_range;
 use crate::exec::program::Program;
 use crate::transfer::budget::{Budget, HostAccess};
@@ -25,12 +28,8 @@ use crate::{Result, Side};
 pub struct Template {
     params: kernel::StridedCopy,
     budget: Budget,
-    kernel: Kernel,
-}
-
-enum Kernel {
-    Strided,
-    Transpose { pitches: [u64; 2], side: u64 },
+    /// Present if it transposes.
+    tiles: Option<TileShape>,
 }
 
 impl Template {
@@ -65,7 +64,7 @@ impl Template {
                 padding: 0,
             };
         }
-        Ok(Self { params, budget, kernel: Kernel::Strided })
+        Ok(Self { params, budget, tiles: None })
     }
 
     /// Every launch must start and end on a multiple of the tiles' `group_runs`.
@@ -75,27 +74,46 @@ impl Template {
         job: &Strided,
         program: &mut Program,
     ) -> Result<Self> {
-        let Tiles { copy, pitches, side, .. } = tiles;
-        let kernel = Kernel::Transpose { pitches: pitches.map(|pitch| pitch as u64), side: *side };
-        Ok(Self { kernel, ..Self::new(copy, 1, budget, job, program)? })
+        Ok(Self { tiles: Some(tiles.shape), ..Self::new(&tiles.copy, 1, budget, job, program)? })
     }
 
     /// Moves `runs`, with `shifts` added to each side's addresses.
     pub fn launch(&self, runs: Range<u64>, shifts: [u64; 2]) -> Launch {
-        let tile_runs =
-            if let Kernel::Transpose { side, .. } = self.kernel { side * side } else { 1 };
-        let (mut params, grid) = self.for_runs(runs.start / tile_runs..runs.end / tile_runs);
+        let [start, end] = [runs.start, runs.end]
+            .map(|runs| self.tiles.map_or(runs, |tiles| tiles.tiles_in(runs)));
+        let (mut params, grid) = self.for_runs(start..end);
         for (side, shift) in params.sides.iter_mut().zip(shifts) {
             side.offset = side.offset.wrapping_add(shift);
         }
-        let Kernel::Transpose { pitches, side } = self.kernel else {
+        let Some(shape) = self.tiles else {
             let entry = if params.tiling.line_side != 0 { STRIDED_BY_LINES } else { STRIDED };
             return Launch::new(entry, &params, grid.within(entry));
         };
-        let first = if self.budget.max_sms().is_some() { 4 } else { 0 };
-        let entry = TRANSPOSES[first + 4 - side.ilog2() as usize];
-        let grid = self.budget.grid_of_items(params.segments, entry.max_threads);
-        Launch::new(entry, &Transpose { tiles: params, pitches }, grid)
+        let common = Transpose { tiles: params, pitches: shape.pitches.map(|pitch| pitch as u64) };
+        let size = shape.element_bytes.ilog2() as usize;
+        if shape.is_aligned {
+            let entry = TRANSPOSES[if self.budget.max_sms().is_some() { 4 + size } else { size }];
+            let grid = self.budget.grid_of_items(params.segments, entry.max_threads);
+            return Launch::new(entry, &common, grid);
+        }
+        let (entry, task_tiles) =
+            (UNALIGNED_TRANSPOSES[size], self.budget.task_tiles(params.segments));
+        let transpose = UnalignedTranspose {
+            common,
+            extents: shape.extents.map(|extent| extent as u32),
+            tiles: shape.tiles_along().map(|tiles| Divisor::new(tiles as u32)),
+            side_bits: shape.sides.map(u64::ilog2),
+            task_tiles,
+            unused: 0,
+        };
+        let warps = UnalignedTranspose::WARPS;
+        let Grid { blocks, .. } =
+            self.budget.grid_of_items(params.segments.div_ceil(task_tiles), warps);
+        Launch::new(
+            entry,
+            &transpose,
+            Grid { blocks, threads: warps * WARP_LANES, shared_bytes: entry.shared_bytes },
+        )
     }
 
     pub fn for_runs(&self, runs: Range<u64>) -> (kernel::StridedCopy, Grid) {

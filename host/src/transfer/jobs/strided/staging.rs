@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::copy::{Stride, StridedCopy};
 use super::kernel::{Template, across_link};
 use super::pairing::{Nesting, Pairing, Selection};
-use super::transpose::{self, Tiles};
+use super::transpose;
 use super::walk::Slice;
 use super::{Strided, dma};
 use crate::exec::program::Program;
@@ -43,7 +43,7 @@ impl StridedChunks {
                 let budget =
                     if uses_cpu { across_link(budget, kernel, host_side, runs) } else { budget };
                 let tiles = transpose::tiles(kernel)
-                    .filter(|tiles| step_runs.is_multiple_of(tiles.group_runs));
+                    .filter(|tiles| step_runs.is_multiple_of(tiles.shape.group_runs));
                 let template = templates.push_mut(match tiles {
                     Some(tiles) => Template::transposing(&tiles, budget, job, program)?,
                     None => Template::new(kernel, runs, budget, job, program)?,
@@ -190,7 +190,7 @@ impl StagedCopy {
     /// For a transpose, makes a step whole tiles if those fit a buffer.
     fn in_whole_tiles(mut self, buffer_bytes: u64) -> Self {
         if let [(kernel, step_runs @ 1)] = &mut self.kernels[..]
-            && let Some(Tiles { group_runs, .. }) = transpose::tiles(kernel)
+            && let Some(group_runs) = transpose::tiles(kernel).map(|tiles| tiles.shape.group_runs)
             && group_runs * self.step_bytes <= buffer_bytes
         {
             (*step_runs, self.step_bytes) = (group_runs, group_runs * self.step_bytes);
