@@ -9,19 +9,24 @@ use dlpack_ffi::{
 use kvferry::{Element, Fp8, Memory};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyString};
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyCapsule;
 
 use crate::errors::wrong_type;
 use crate::frameworks::{EXPORT, TYPE_NAME};
 use crate::held::Held;
 use crate::producers::Producers;
+use crate::torch::{Exported, Torch};
 
-/// Keeps the array's memory alive.
+/// Keeps the array's memory alive, unless it is made by [`of_tensor`](Self::of_tensor).
 pub struct Array {
-    /// The capsule, left unconsumed so that its own destructor lets go of the array, and whatever
-    /// else owns the memory.
-    _exported: Held,
+    /// A capsule, left unconsumed so that its own destructor lets go of the array; or a tensor's
+    /// storage, from which `tensor.data = other` would part the tensor.
+    _owner: Option<Held>,
+    /// Whether PyTorch will keep its memory for as long as a stream that it is told of uses it.
+    pub can_be_lent: bool,
     /// Of the element at index 0.
     pub address: usize,
     pub extents: Vec<usize>,
@@ -36,16 +41,52 @@ pub struct Array {
 
 impl Array {
     pub fn new(what: impl Display, object: &Bound<PyAny>) -> PyResult<Self> {
-        let exported = EXPORT.call(object.py(), (object,))?;
-        let Ok(capsule) = exported.get_item(0)?.cast_into::<PyCapsule>() else {
+        let py = object.py();
+        let Some(torch) = Torch::of(object)? else {
+            let (capsule, library): (_, PyBackedStr) = EXPORT.call(py, (object,))?.extract()?;
+            return Self::of_capsule(what, object, capsule, &library);
+        };
+        let array = Self::of_tensor(what, torch, object)?;
+        let is = |name| object.call_method0(name)?.is_truthy();
+        let is_complex = array.code() == DLDataTypeCode::kDLComplex;
+        if is(intern!(py, "is_neg"))? || is_complex && is(intern!(py, "is_conj"))? {
+            return Err(PyTypeError::new_err(
+                "the tensor is negated or conjugated lazily, so its memory does not hold its values; call resolve_neg() and resolve_conj()",
+            ));
+        }
+        let storage = object.call_method0(intern!(py, "untyped_storage"))?;
+        // Memory that PyTorch only wraps, from DLPack or another process, is not resizable.
+        let can_be_lent =
+            array.gpu.is_some() && storage.call_method0(intern!(py, "resizable"))?.is_truthy()?;
+        Ok(Self { _owner: Some(Held::new(storage)), can_be_lent, ..array })
+    }
+
+    /// For a tensor that the caller has just made, and keeps alive itself.
+    pub fn of_tensor(what: impl Display, torch: &Torch, tensor: &Bound<PyAny>) -> PyResult<Self> {
+        let array = match torch.export(tensor)? {
+            // SAFETY: no Python code has run since it was described.
+            Exported::Described(described) => unsafe { Self::describe(what, None, &described, 0) }?,
+            Exported::Capsule(capsule) => return Self::of_capsule(what, tensor, capsule, "torch"),
+        };
+        Ok(Self { producers: Producers::of("torch", tensor, array.gpu), ..array })
+    }
+
+    /// `library` is the name of the one that exported `object`.
+    fn of_capsule(
+        what: impl Display,
+        object: &Bound<PyAny>,
+        capsule: Bound<PyAny>,
+        library: &str,
+    ) -> PyResult<Self> {
+        let Ok(capsule) = capsule.cast_into::<PyCapsule>() else {
             return Err(wrong_type(what, object, "an array with __dlpack__"));
         };
-        let library = exported.get_item(2)?.cast_into::<PyString>()?;
         // SAFETY: by the protocol, a capsule's name gives the type that it points to, and a
         // tensor's arrays are valid while the capsule lives.
         let array = unsafe {
-            let (tensor, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
-                Ok(pointer) => {
+            let (tensor, flags) = match capsule.is_valid_checked(Some(c"dltensor_versioned")) {
+                true => {
+                    let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
                     let managed = pointer.cast::<DLManagedTensorVersioned>().as_ptr();
                     let major = (*managed).version.major;
                     if major != DLPACK_MAJOR_VERSION {
@@ -54,27 +95,26 @@ impl Array {
                     }
                     ((*managed).dl_tensor, (*managed).flags)
                 }
-                Err(_) => {
+                false => {
                     let managed = capsule.pointer_checked(Some(c"dltensor"))?;
                     (managed.cast::<DLManagedTensor>().read().dl_tensor, 0)
                 }
             };
-            Self::describe(what, Held::new(exported), &tensor, flags)
+            Self::describe(what, Some(Held::new(capsule.into_any())), &tensor, flags)
         }?;
-        let library = library.to_cow()?;
         Ok(Self {
             // JAX takes its arrays to be immutable, but its capsules have no flag to say so.
             is_writable: array.is_writable && library != "jax",
-            producers: Producers::of(&library, object, array.gpu),
+            producers: Producers::of(library, object, array.gpu),
             ..array
         })
     }
 
     /// # Safety
-    /// `tensor` is the capsule's.
+    /// The arrays that `tensor` points to are valid.
     unsafe fn describe(
         what: impl Display,
-        exported: Held,
+        owner: Option<Held>,
         tensor: &DLTensor,
         flags: u64,
     ) -> PyResult<Self> {
@@ -112,7 +152,8 @@ impl Array {
         // Writing to a copy would lose the result.
         let not_writable = DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED;
         Ok(Self {
-            _exported: exported,
+            _owner: owner,
+            can_be_lent: false,
             address: (tensor.data as usize).wrapping_add(tensor.byte_offset as usize),
             extents,
             strides,
@@ -167,6 +208,11 @@ impl Array {
             (DLDataTypeCode::kDLFloat, 16, 1) => Element::F16,
             (DLDataTypeCode::kDLBfloat, 16, 1) => Element::Bf16,
             (DLDataTypeCode::kDLFloat, 32, 1) => Element::F32,
+            (DLDataTypeCode::kDLBool, ..) | (DLDataTypeCode::kDLInt, 32 | 64, 1) => {
+                Element::Integer(bytes)
+            }
+            (DLDataTypeCode::kDLFloat8_e4m3fn, 8, 1) => Element::Fp8(Fp8::E4M3),
+            (DLDataTypeCode::kDLFloat8_e5m2, 8, 1) => Element::Fp8(Fp8::E5M2),
             _ => match self.type_name(object)?.as_deref() {
                 Some("bfloat16") => Element::Bf16,
                 Some("float8_e4m3fn") => Element::Fp8(Fp8::E4M3),
@@ -177,6 +223,13 @@ impl Array {
                 _ => Element::Integer(bytes),
             },
         })
+    }
+
+    /// The elements of a contiguous array, in one row.
+    pub fn flattened(self) -> Self {
+        let count = self.extents.iter().product();
+        let stride = if count > 1 { self.element_bytes as isize } else { 0 };
+        Self { extents: vec![count], strides: vec![stride], ..self }
     }
 
     pub fn is_contiguous(&self) -> bool {

@@ -2,29 +2,35 @@
 
 use kvferry::{Attention, AttentionShape, DenseMask, Diagonal, Element, Ids, Scale, Tokens};
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
+use crate::array::Array;
 use crate::errors::{integer, natural, raise};
 use crate::frameworks::TABLE;
-use crate::ids::ids;
+use crate::ids::{from_array, ids};
 use crate::keywords::Keywords;
 use crate::tensor::{Call, Tensor};
+use crate::torch::Torch;
 
 /// Does the work of `kvferry.attention`, which documents it.
 #[pyfunction]
-pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
+pub fn attention<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
     // 1. Take the arrays, and work the shape out from them.
-    let (first, stream) = (arguments.required("q")?, arguments.optional("stream")?);
+    let arguments = Keywords::new(arguments)?;
+    let (first, stream) = (arguments.required("q"), arguments.optional("stream"));
     let (mut call, q) = Call::new("q", &first, arguments.flag("portable")?, stream.as_ref())?;
-    let k = call.tensor("k", &arguments.required("k")?)?;
-    let v = call.tensor("v", &arguments.required("v")?)?;
+    let k = call.tensor("k", &arguments.required("k"))?;
+    let v = call.tensor("v", &arguments.required("v"))?;
     let (py, value_dim) = (first.py(), extents(&q).and(extents(&v))?.3);
     let out_extents = [&q.extents[..q.extents.len() - 1], &[value_dim]].concat();
-    let mut result = arguments
-        .optional("out")?
-        .map_or_else(|| call.allocate(&out_extents, py.None(), false), Ok)?;
+    let (mut result, out) = match arguments.optional("out") {
+        Some(out) => (out.clone(), call.tensor("out", &out)?),
+        None => call.allocate("out", &out_extents, None, false)?,
+    };
     let inputs = Inputs {
-        out: call.tensor("out", &result)?,
+        out,
         mask: call.optional(&arguments, "mask")?,
         bias: call.optional(&arguments, "bias")?,
         query_starts: table(&mut call, &arguments, "cu_seqlens_q")?,
@@ -44,7 +50,7 @@ pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
         let k_scale = cache_scale(&mut call, &arguments, "k_scale")?;
         attention =
             attention.fp8_cache(format, k_scale, cache_scale(&mut call, &arguments, "v_scale")?);
-    } else if arguments.optional("k_scale")?.or(arguments.optional("v_scale")?).is_some() {
+    } else if arguments.optional("k_scale").or(arguments.optional("v_scale")).is_some() {
         let element = inputs.k.element;
         let message = format!("k_scale or v_scale is given, but k and v hold {element}, not FP8");
         return Err(PyValueError::new_err(message));
@@ -53,7 +59,7 @@ pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
         if sinks.extents != [heads] {
             return Err(sinks.wrong_shape(format_args!("[{heads}]")));
         }
-        sinks.check_packed(&[0], "make it contiguous")?;
+        sinks.check_rows()?;
         attention = attention.sinks(sinks.memory, sinks.float_element()?);
     }
     if let Some([before, after]) =
@@ -81,15 +87,19 @@ pub fn attention(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
 
     // 3. Allocate what else it writes, and queue it.
     if arguments.flag("return_lse")? {
-        let sums = call.allocate(&[batch, heads, queries], "float32", false)?;
-        attention = attention.log_sum_exp(call.tensor("the log-sum-exp", &sums)?.memory);
+        let dtype = Some(intern!(py, "float32").as_any());
+        let (sums, tensor) =
+            call.allocate("the log-sum-exp", &[batch, heads, queries], dtype, false)?;
+        attention = attention.log_sum_exp(tensor.memory);
         result = (result, sums).into_pyobject(py)?.into_any();
     }
     if let bytes @ 1.. = attention.workspace_bytes(&call.device).map_err(raise)? {
-        let workspace = call.allocate(&[bytes], "uint8", false)?;
-        attention = attention.workspace(call.tensor("the workspace", &workspace)?.memory);
+        // In Q's type, which is the fastest to ask for.
+        let (_, workspace) = call.allocate("the workspace", &[bytes.div_ceil(2)], None, false)?;
+        attention = attention.workspace(workspace.memory);
     }
-    call.submit(arguments.flag("explain")?, |device| attention.plan(device)).map(|()| result)
+    call.submit(arguments.flag("explain")?, |device| Ok(vec![attention.plan(device)?]))
+        .map(|()| result)
 }
 
 /// The arrays that decide the shape.
@@ -165,7 +175,7 @@ impl Inputs {
             tensor.as_ref()?.extents.iter().rev().nth(is_queries.into()).copied()
         };
         let of_mask = of(&self.mask).filter(|&extent| extent != 1 || !is_queries);
-        let mut bound = arguments.optional(name)?.map(|bound| natural(name, &bound)).transpose()?;
+        let mut bound = arguments.optional(name).map(|bound| natural(name, &bound)).transpose()?;
         // A mask or a bias would make a hint a limit, but the log-sum-exp has the bound's rows.
         if !(is_queries && arguments.flag("return_lse")?) {
             bound = bound
@@ -221,7 +231,16 @@ fn table<'py>(
     arguments: &Keywords<'py>,
     name: &str,
 ) -> PyResult<Option<Table>> {
-    let Some(given) = arguments.optional(name)? else { return Ok(None) };
+    let Some(given) = arguments.optional(name) else { return Ok(None) };
+    if Torch::of(&given)?.is_some() {
+        let array = Array::new(name, &given)?;
+        if array.gpu.is_some() && array.is_contiguous() && !array.extents.is_empty() {
+            let extents = array.extents.clone();
+            let (entries, array) = from_array(name, array.flattened())?;
+            array.into_iter().for_each(|array| call.keep(&given, array));
+            return Ok(Some(Table { entries, extents }));
+        }
+    }
     let (flat, extents): (Bound<PyAny>, _) = TABLE.call(given.py(), (name, &given))?.extract()?;
     let (entries, array) = ids(name, &flat)?;
     array.into_iter().for_each(|array| call.keep(&flat, array));
@@ -256,7 +275,7 @@ fn tokens(tensor: &Tensor, expected: [usize; 4], is_paged: bool) -> PyResult<Tok
         }
         _ => return Err(tensor.wrong_shape(format_args!("{expected:?}, or be packed"))),
     };
-    tensor.check_packed(&[tensor.extents.len() - 1], "make it contiguous").map(|()| tokens)
+    tensor.check_rows().map(|()| tokens)
 }
 
 fn cache_scale<'py>(
@@ -264,7 +283,7 @@ fn cache_scale<'py>(
     arguments: &Keywords<'py>,
     name: &str,
 ) -> PyResult<Scale<'static>> {
-    let Some(given) = arguments.optional(name)? else { return Ok(Scale::Value(1.0)) };
+    let Some(given) = arguments.optional(name) else { return Ok(Scale::Value(1.0)) };
     let (scale, array) = crate::write::scale(name, &given)?;
     array.into_iter().for_each(|array| call.keep(&given, array));
     Ok(scale)
@@ -302,6 +321,6 @@ fn dense_mask(mask: &Tensor, shape: &AttentionShape) -> PyResult<DenseMask<'stat
             return Err(mask.wrong_shape(expected));
         }
     };
-    mask.check_packed(&[mask.extents.len() - 1], "make it contiguous")?;
+    mask.check_rows()?;
     Ok(DenseMask::bytes(mask.memory).strides(strides))
 }

@@ -1,66 +1,131 @@
 //! `kvferry.conv2d`.
 
-use kvferry::{Conv2d, ConvShape};
-use pyo3::exceptions::PyTypeError;
+use kvferry::{Conv2d, ConvShape, Device, Layout, Options, Plan, Pool, Shape, transfer};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyInt, PyString};
 
+use crate::Object;
 use crate::errors::{natural, raise};
 use crate::keywords::Keywords;
 use crate::tensor::{Call, Tensor};
 
-const REMEDY: &str = "call .contiguous(memory_format=torch.channels_last)";
+/// PyTorch's axes as the kernels need them, innermost first.
+const CHANNELS_LAST: [usize; 4] = [1, 3, 2, 0];
 
 /// Does the work of `kvferry.conv2d`, which documents it.
 #[pyfunction]
-pub fn conv2d(arguments: Keywords<'_>) -> PyResult<Bound<'_, PyAny>> {
-    let (x, stream) = (arguments.required("x")?, arguments.optional("stream")?);
-    let (mut call, x) = Call::new("x", &x, arguments.flag("portable")?, stream.as_ref())?;
-    let (w, element) = (call.tensor("w", &arguments.required("w")?)?, x.half_element()?);
-    let (out, out_dtype) = (arguments.optional("out")?, arguments.optional("out_dtype")?);
+pub fn conv2d<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>> {
+    // 1. Take the arrays, and work the shape out from them.
+    let arguments = Keywords::new(arguments)?;
+    let (first, stream) = (arguments.required("x"), arguments.optional("stream"));
+    let (mut call, x) = Call::new("x", &first, arguments.flag("portable")?, stream.as_ref())?;
+    let (w, element) = (call.tensor("w", &arguments.required("w"))?, x.half_element()?);
+    let (out, out_dtype) = (arguments.optional("out"), arguments.optional("out_dtype"));
     if out.is_some() && out_dtype.is_some() {
         return Err(PyTypeError::new_err("give out or out_dtype, not both"));
     }
     w.check_is_like(&x)?;
-    let shape = ConvShape::new(channels_last(&x)?, channels_last(&w)?)
-        .stride(pair(&arguments, "stride", 1)?)
-        .padding(pair(&arguments, "padding", 0)?)
-        .dilation(pair(&arguments, "dilation", 1)?)
-        .groups(natural("groups", &arguments.required("groups")?)?);
+    let shape = shape(&x, &w, &arguments)?;
     let [images, height, width, filters] = shape.output().map_err(raise)?;
-
-    let extents = [images, filters, height, width];
-    let out = out.map_or_else(|| call.allocate(&extents, out_dtype, true), Ok)?;
-    let y = call.tensor("the output", &out)?;
-    if y.extents != extents {
-        return Err(y.wrong_shape(format_args!("{extents:?}")));
-    }
-    y.check_packed(&[1], REMEDY)?;
-    let conv = Conv2d::new(shape, element, x.memory, w.memory, y.memory)
-        .output_element(y.float_element()?);
-    let mut conv = conv.output_strides([0, 2, 3].map(|axis| y.strides[axis]));
-    if let Some(bias) = call.optional(&arguments, "bias")? {
+    let bias = call.optional(&arguments, "bias")?;
+    if let Some(bias) = &bias {
         if bias.extents != [filters] {
             return Err(bias.wrong_shape(format_args!("[{filters}]")));
         }
-        bias.check_packed(&[0], "make it contiguous")?;
-        conv = conv.bias(bias.memory, bias.float_element()?);
+        bias.check_rows().and(bias.float_element())?;
     }
-    let conv = if arguments.flag("relu")? { conv.relu() } else { conv };
-    call.submit(arguments.flag("explain")?, |device| conv.plan(device)).map(|()| out)
-}
-
-/// The extents in the order of the memory.
-fn channels_last(tensor: &Tensor) -> PyResult<[usize; 4]> {
-    let &[outer, channels, height, width] = &tensor.extents[..] else {
-        return Err(tensor.wrong_shape("4 axes"));
+    let extents = [images, filters, height, width];
+    let (out, y) = match out {
+        Some(out) => (out.clone(), call.tensor("the output", &out)?),
+        None => call.allocate(
+            "the output",
+            &extents,
+            out_dtype.as_ref(),
+            arguments.flag("channels_last")?,
+        )?,
     };
-    tensor.check_packed(&[1, 3, 2, 0], REMEDY).map(|()| [outer, height, width, channels])
+    if y.extents != extents {
+        return Err(y.wrong_shape(format_args!("{extents:?}")));
+    }
+    let output_element = y.float_element()?;
+
+    // 2. Give whatever the kernels cannot use as it lies a copy that they can.
+    let mut copy_unless = |is_usable: bool, tensor: &Tensor, dtype: Option<Object<'_, 'py>>| {
+        let copy = (!is_usable).then(|| call.allocate(tensor.name, &tensor.extents, dtype, true));
+        copy.transpose().map(|copy| copy.map(|(_, tensor)| tensor))
+    };
+    let own_x = copy_unless(x.is_packed(&CHANNELS_LAST), &x, None)?;
+    let own_w = copy_unless(w.is_packed(&CHANNELS_LAST), &w, None)?;
+    let dtype = (output_element != element).then(|| out.getattr(intern!(out.py(), "dtype")));
+    let own_y = copy_unless(y.is_packed(&[1]), &y, dtype.transpose()?.as_ref())?;
+
+    // 3. Describe it, and queue it between the copies.
+    let [input, weights, output] = [(&own_x, &x), (&own_w, &w), (&own_y, &y)]
+        .map(|(own, given)| own.as_ref().unwrap_or(given));
+    let mut conv = Conv2d::new(shape, element, input.memory, weights.memory, output.memory)
+        .output_element(output_element)
+        .output_strides([0, 2, 3].map(|axis| output.strides[axis]));
+    if let Some(bias) = bias {
+        conv = conv.bias(bias.memory, bias.element);
+    }
+    if arguments.flag("relu")? {
+        conv = conv.relu();
+    }
+    let plans = |device: &Device| {
+        let before = [(&x, &own_x), (&w, &own_w)].into_iter();
+        let before = before.filter_map(|(given, own)| Some(copy(device, given, own.as_ref()?)));
+        let after = own_y.iter().map(|own| copy(device, own, &y));
+        before.chain([conv.plan(device)]).chain(after).collect()
+    };
+    call.submit(arguments.flag("explain")?, plans).map(|()| out)
 }
 
-fn pair(arguments: &Keywords, name: &str, default: usize) -> PyResult<[usize; 2]> {
-    let Some(given) = arguments.optional(name)? else { return Ok([default; 2]) };
-    match given.extract::<[Bound<PyAny>; 2]>() {
-        Ok([first, second]) => Ok([natural(name, &first)?, natural(name, &second)?]),
-        Err(_) => natural(name, &given).map(|both| [both; 2]),
+fn shape(x: &Tensor, w: &Tensor, arguments: &Keywords) -> PyResult<ConvShape> {
+    let [input, weights] = [x, w].map(|tensor| match tensor.extents[..] {
+        [outer, channels, height, width] => Ok([outer, height, width, channels]),
+        _ => Err(tensor.wrong_shape("4 axes")),
+    });
+    let shape = ConvShape::new(input?, weights?)
+        .stride(pair("stride", &arguments.required("stride"))?)
+        .dilation(pair("dilation", &arguments.required("dilation"))?)
+        .groups(natural("groups", &arguments.required("groups"))?);
+    let padding = arguments.required("padding");
+    match padding.cast::<PyString>().ok().map(|name| name.to_str()).transpose()? {
+        None => Ok(shape.padding(pair("padding", &padding)?)),
+        Some("valid") => Ok(shape),
+        Some("same") => Ok(shape.same_padding()),
+        Some(other) => Err(PyValueError::new_err(format!(
+            "padding is {other:?}, but a string must be \"same\" or \"valid\""
+        ))),
     }
+}
+
+/// As in PyTorch, one number stands for both sides, alone or in a sequence.
+fn pair(name: &str, given: Object) -> PyResult<[usize; 2]> {
+    if given.is_exact_instance_of::<PyInt>() {
+        return natural(name, given).map(|both| [both; 2]);
+    }
+    match given.extract::<Vec<Bound<PyAny>>>().as_deref() {
+        Ok([first, second]) => Ok([natural(name, first)?, natural(name, second)?]),
+        Ok([both]) => natural(name, both).map(|both| [both; 2]),
+        _ => natural(name, given).map(|both| [both; 2]),
+    }
+}
+
+/// Between two arrays of the same four extents and type. Each is a pool, with an image for a block.
+fn copy(device: &Device, src: &Tensor, dst: &Tensor) -> kvferry::Result<Plan<'static>> {
+    let [blocks, dim, tokens, heads] = [0, 1, 2, 3].map(|axis| src.extents[axis]);
+    let element_bytes = src.element.bytes();
+    let shape = Shape { blocks, layers: 1, kv: 1, tokens, heads, dim, element_bytes };
+    let pool = |tensor: &Tensor| {
+        let strides = [0, 1, 2, 3].map(|axis| (tensor.strides[axis] * element_bytes) as isize);
+        Pool::new(
+            device,
+            Layout::strided(shape, "block dim token head", &strides)?,
+            [tensor.memory],
+        )
+    };
+    transfer(&pool(src)?, &pool(dst)?, 0..blocks, 0..blocks).plan(&Options::new())
 }

@@ -20,8 +20,7 @@ pub static TYPE_NAME: Helper = helper("kvferry._frameworks", "type_name");
 pub static HOST_BYTES: Helper = helper("kvferry._frameworks", "host_bytes");
 pub static STREAM_HANDLE: Helper = helper("kvferry._streams", "handle");
 pub static GPU_OF_STREAM: Helper = helper("kvferry._streams", "gpu_of");
-pub static LEND: Helper = helper("kvferry._lifetimes", "lend");
-pub static RECORD: Helper = helper("kvferry._lifetimes", "record");
+pub static STREAM_TO_LEND_TO: Helper = helper("kvferry._lifetimes", "stream_to_lend_to");
 pub static MARK_WRITTEN: Helper = helper("kvferry._lifetimes", "mark_written");
 pub static WATCHED: Helper = helper("kvferry._lifetimes", "Watched");
 

@@ -8,7 +8,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::frameworks::{MARK_WRITTEN, RECORD, WATCHED};
+use crate::frameworks::{MARK_WRITTEN, WATCHED};
 use crate::held::Held;
 use crate::queue::Queue;
 
@@ -115,7 +115,7 @@ impl Guard {
     }
 
     /// Tells PyTorch that `queue` uses the arrays, and returns whether that keeps them safe.
-    pub fn lend(&self, py: Python, queue: &Queue) -> PyResult<bool> {
+    pub fn lend<'py>(&self, py: Python<'py>, queue: &Queue<'_, 'py>) -> PyResult<bool> {
         let handle = queue.stream.as_raw() as usize;
         if !self.can_be_lent || queue.is_cupy || (queue.is_capturing && !self.is_temporary) {
             return Ok(false);
@@ -123,7 +123,10 @@ impl Guard {
             return Ok(true);
         }
         let tensors = self.watched.bind(py).getattr(intern!(py, "tensors"))?;
-        let is_lent = RECORD.call(py, (tensors, queue.given, handle, queue.gpu))?.is_truthy()?;
+        let mut is_lent = true;
+        for tensor in tensors.try_iter()? {
+            is_lent &= queue.lend(&tensor?)?;
+        }
         self.recorded_streams.lock().extend(is_lent.then_some(handle));
         Ok(is_lent)
     }

@@ -12,6 +12,7 @@ use pyo3::{ffi, intern};
 use crate::array::Array;
 use crate::errors::{RangeError, integer, natural, raise, wrong_type};
 use crate::frameworks::imported;
+use crate::torch::Torch;
 
 /// A longer range is refused before it is listed.
 const MAX_IDS: usize = 1 << 28;
@@ -30,6 +31,8 @@ pub fn ids(what: &str, given: &Bound<PyAny>) -> PyResult<(Ids<'static>, Option<A
         integers(what, tuple.iter())?
     } else if let Ok(range) = given.cast::<PyRange>() {
         return Ok((from_range(what, range)?, None));
+    } else if Torch::of(given)?.is_some() {
+        return from_array(what, Array::new(what, given)?);
     } else if let Some(plain) = few_from_numpy(given) {
         return Ok(((&plain).into(), None));
     } else if given.hasattr(intern!(given.py(), "__dlpack__"))? {
@@ -153,7 +156,7 @@ fn is_slice(array: &Array) -> bool {
         && array.address.is_multiple_of(8)
 }
 
-fn from_array(what: &str, array: Array) -> PyResult<(Ids<'static>, Option<Array>)> {
+pub fn from_array(what: &str, array: Array) -> PyResult<(Ids<'static>, Option<Array>)> {
     let row @ (count, stride, is_signed) = check_row(what, &array)?;
     if array.gpu.is_some() {
         let is_packed = count <= 1 || stride == array.element_bytes as isize;

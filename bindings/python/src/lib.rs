@@ -21,6 +21,7 @@ mod raw;
 mod raw_pool;
 mod scratch;
 mod tensor;
+mod torch;
 mod transfer;
 mod wire;
 mod work;

@@ -5,7 +5,6 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 
 use crate::array::Array;
-use crate::frameworks::LEND;
 use crate::guard::Guard;
 use crate::held::Held;
 use crate::producers::Producers;
@@ -25,6 +24,7 @@ enum Arrays {
     /// Used in the call that gave it, so that it has no time to move.
     Passing {
         array: Held,
+        can_be_lent: bool,
         stays_in_graphs: bool,
     },
 }
@@ -48,7 +48,11 @@ impl Owner {
     /// its activations, but keeps what `stays_in_graphs`.
     pub fn for_one_call(exported: Array, array: &Bound<PyAny>, stays_in_graphs: bool) -> Self {
         Self {
-            arrays: Arrays::Passing { array: Held::new(array.clone()), stays_in_graphs },
+            arrays: Arrays::Passing {
+                array: Held::new(array.clone()),
+                can_be_lent: exported.can_be_lent,
+                stays_in_graphs,
+            },
             producers: exported.producers.clone(),
             ..Self::of(exported)
         }
@@ -70,20 +74,20 @@ impl Owner {
     }
 
     /// Returns whether it must be held until the work that is about to go on `queue` is done.
-    pub fn prepare(&self, py: Python, queue: &Queue) -> PyResult<bool> {
-        self.user.get_or_init(|| (std::process::id(), queue.gpu));
+    pub fn prepare<'py>(&self, py: Python<'py>, queue: &Queue<'_, 'py>) -> PyResult<bool> {
+        if !matches!(self.arrays, Arrays::Passing { .. }) {
+            self.user.get_or_init(|| (std::process::id(), queue.gpu));
+        }
         let is_lent = match &self.arrays {
             // Its arrays may lie on another GPU than the stream.
             _ if !queue.peers.is_empty() => false,
             Arrays::Guarded(guard) => guard.lend(py, queue)?,
-            Arrays::Passing { array, stays_in_graphs }
-                if !(queue.is_capturing && *stays_in_graphs || queue.is_cupy) =>
-            {
-                let handle = queue.stream.as_raw() as usize;
-                let arguments = ([array.bind(py)], queue.given, handle, queue.gpu);
-                LEND.call(py, arguments)?.get_item(0)?.is_truthy()?
+            Arrays::Passing { array, can_be_lent, stays_in_graphs } => {
+                *can_be_lent
+                    && !(queue.is_capturing && *stays_in_graphs)
+                    && queue.lend(array.bind(py))?
             }
-            Arrays::Passing { .. } | Arrays::None => false,
+            Arrays::None => false,
         };
         Ok(!is_lent)
     }

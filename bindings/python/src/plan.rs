@@ -164,7 +164,11 @@ impl Plan {
     }
 
     /// The owners that must be held until work on `queue` is done. PyTorch is told of the others.
-    fn held(&self, py: Python, queue: &Queue) -> PyResult<Option<Box<dyn Send>>> {
+    fn held<'py>(
+        &self,
+        py: Python<'py>,
+        queue: &Queue<'_, 'py>,
+    ) -> PyResult<Option<Box<dyn Send>>> {
         let mut held = Vec::new();
         for owner in self.owners() {
             held.extend(owner.prepare(py, queue)?.then(|| owner.clone()));

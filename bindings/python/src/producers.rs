@@ -15,7 +15,7 @@ pub struct Producers {
 }
 
 impl Producers {
-    /// `library` is what `kvferry._frameworks.export` says of `array`.
+    /// `library` is the name of the one that exported `array`.
     pub fn of(library: &str, array: &Bound<PyAny>, gpu: Option<usize>) -> Self {
         let (has_torch, has_cupy) = (library == "torch", library == "cupy");
         let gpu = gpu.filter(|_| !has_torch && !has_cupy);

@@ -1,12 +1,15 @@
 //! The caller's stream, and its order among the streams of the arrays' libraries.
 
+use std::cell::OnceCell;
+
 use kvferry::{Device, Plan, Stream};
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::Object;
 use crate::errors::raise;
-use crate::frameworks::{ORDER, STREAM_HANDLE};
+use crate::frameworks::{ORDER, STREAM_HANDLE, STREAM_TO_LEND_TO};
 use crate::producers::Producers;
 
 pub struct Queue<'a, 'py> {
@@ -21,6 +24,8 @@ pub struct Queue<'a, 'py> {
     beside: Vec<Stream>,
     /// The current queues of the other GPUs whose memory the work uses.
     pub peers: Vec<Self>,
+    /// PyTorch's object for the stream, or Python's `None`.
+    borrower: OnceCell<Bound<'py, PyAny>>,
 }
 
 impl<'a, 'py> Queue<'a, 'py> {
@@ -48,7 +53,16 @@ impl<'a, 'py> Queue<'a, 'py> {
         beside.retain(|other| {
             other.as_raw() != stream.as_raw() && !is_capturing && other.is_capturing() == Ok(false)
         });
-        Ok(Self { gpu, stream, given, is_cupy, is_capturing, beside, peers: Vec::new() })
+        Ok(Self {
+            gpu,
+            stream,
+            given,
+            is_cupy,
+            is_capturing,
+            beside,
+            peers: Vec::new(),
+            borrower: OnceCell::new(),
+        })
     }
 
     pub fn with_peers(
@@ -68,6 +82,26 @@ impl<'a, 'py> Queue<'a, 'py> {
             self.peers.push(peer);
         }
         Ok(self)
+    }
+
+    /// Tells PyTorch that the stream uses a tensor whose memory is PyTorch's own, and returns whether
+    /// that keeps the tensor safe.
+    pub fn lend(&self, tensor: &Bound<'py, PyAny>) -> PyResult<bool> {
+        if self.is_cupy {
+            return Ok(false);
+        }
+        let (py, handle) = (tensor.py(), self.stream.as_raw() as usize);
+        let stream = match self.borrower.get() {
+            Some(stream) => stream,
+            None => {
+                let stream = STREAM_TO_LEND_TO.call(py, (self.given, handle, self.gpu))?;
+                self.borrower.get_or_init(|| stream)
+            }
+        };
+        if !stream.is_none() {
+            tensor.call_method1(intern!(py, "record_stream"), (stream,))?;
+        }
+        Ok(!stream.is_none())
     }
 
     /// The current streams, other than its own, on which the arrays are produced and used.

@@ -1,5 +1,7 @@
 //! Arrays on a GPU that attention and convolution compute with.
 
+use std::sync::Arc;
+
 use kvferry::{Device, DeviceOptions, Element, Memory, Plan};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -7,10 +9,11 @@ use pyo3::prelude::*;
 use crate::Object;
 use crate::array::{Array, place};
 use crate::errors::raise;
-use crate::frameworks::{EMPTY, LEND};
+use crate::frameworks::EMPTY;
 use crate::keywords::Keywords;
 use crate::producers::Producers;
-use crate::queue::{Queue, boxed, enqueue};
+use crate::queue::{Queue, enqueue};
+use crate::torch::Torch;
 
 /// What a call knows of an array. The call keeps the array itself.
 pub struct Tensor {
@@ -61,21 +64,25 @@ impl Tensor {
         ))
     }
 
-    /// Fails unless these axes, innermost first, lie with no gaps.
-    pub fn check_packed(&self, axes: &[usize], remedy: &str) -> PyResult<()> {
-        let mut next = 1;
-        for &axis in
-            axes.iter().filter(|&&axis| self.extents[axis] > 1 && !self.extents.contains(&0))
-        {
-            if self.strides[axis] != next {
-                return Err(PyValueError::new_err(format!(
-                    "axis {axis} of {} has a stride of {}, but must have {next}; {remedy}",
-                    self.name, self.strides[axis]
-                )));
-            }
-            next *= self.extents[axis];
+    /// Whether these axes, innermost first, lie with no gaps.
+    pub fn is_packed(&self, axes: &[usize]) -> bool {
+        let step = |next: usize, &axis: &usize| {
+            (self.extents[axis] == 1 || self.strides[axis] == next)
+                .then(|| next * self.extents[axis])
+        };
+        self.extents.contains(&0) || axes.iter().try_fold(1, step).is_some()
+    }
+
+    /// Fails unless the elements of its last axis are adjacent.
+    pub fn check_rows(&self) -> PyResult<()> {
+        let axis = self.extents.len() - 1;
+        match self.is_packed(&[axis]) {
+            true => Ok(()),
+            false => Err(PyValueError::new_err(format!(
+                "axis {axis} of {} has a stride of {}, but must have 1; make it contiguous",
+                self.name, self.strides[axis]
+            ))),
         }
-        Ok(())
     }
 }
 
@@ -87,6 +94,8 @@ pub struct Call<'a, 'py> {
     /// That GPU, with the kernels that were asked for.
     pub device: Device,
     arrays: Vec<(Bound<'py, PyAny>, Array)>,
+    /// Tensors that PyTorch made on its current stream for this call, and so frees in its order.
+    own: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'a, 'py> Call<'a, 'py> {
@@ -102,7 +111,8 @@ impl<'a, 'py> Call<'a, 'py> {
         })?;
         let device = Device::open_with(gpu, &DeviceOptions::new().portable_kernels(portable))
             .map_err(raise)?;
-        let mut call = Self { first, stream, gpu, device, arrays: Vec::new() };
+        let mut call =
+            Self { first, stream, gpu, device, arrays: Vec::with_capacity(8), own: Vec::new() };
         let tensor = call.describe(name, first, array)?;
         Ok((call, tensor))
     }
@@ -116,7 +126,7 @@ impl<'a, 'py> Call<'a, 'py> {
         arguments: &Keywords<'py>,
         name: &'static str,
     ) -> PyResult<Option<Tensor>> {
-        arguments.optional(name)?.map(|given| self.tensor(name, &given)).transpose()
+        arguments.optional(name).map(|given| self.tensor(name, &given)).transpose()
     }
 
     /// Keeps an array that the kernels will read.
@@ -130,6 +140,13 @@ impl<'a, 'py> Call<'a, 'py> {
         given: &Bound<'py, PyAny>,
         array: Array,
     ) -> PyResult<Tensor> {
+        let tensor = self.view(name, given, &array)?;
+        self.keep(given, array);
+        Ok(tensor)
+    }
+
+    /// The call must keep `given`, or `array`.
+    fn view(&self, name: &'static str, given: Object, array: &Array) -> PyResult<Tensor> {
         if array.gpu != Some(self.gpu) {
             return Err(PyValueError::new_err(format!(
                 "{name} is on {}, but must be on GPU {}",
@@ -147,47 +164,65 @@ impl<'a, 'py> Call<'a, 'py> {
         let element = array.element(given)?;
         // SAFETY: the call keeps the array, and `submit` sees that it outlives the work.
         let memory = unsafe { array.memory() };
-        let tensor = Tensor { name, memory, extents: array.extents.clone(), strides, element };
-        self.keep(given, array);
-        Ok(tensor)
+        Ok(Tensor { name, memory, extents: array.extents.clone(), strides, element })
     }
 
-    /// A new array from the first one's framework. `dtype` is a type, its name, or `None` for the
-    /// first one's.
+    /// A new array from the first one's framework, and what the call knows of it. `dtype` is a type,
+    /// its name, or `None` for the first one's.
     pub fn allocate(
-        &self,
+        &mut self,
+        name: &'static str,
         extents: &[usize],
-        dtype: impl IntoPyObject<'py>,
+        dtype: Option<Object<'_, 'py>>,
         channels_last: bool,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        EMPTY.call(self.first.py(), (self.first, extents, dtype, channels_last))
+    ) -> PyResult<(Bound<'py, PyAny>, Tensor)> {
+        let Some(torch) = Torch::of(self.first)? else {
+            let array = EMPTY.call(self.first.py(), (self.first, extents, dtype, channels_last))?;
+            return self.tensor(name, &array).map(|tensor| (array, tensor));
+        };
+        let (mut strides, mut next) = (vec![0; extents.len()], 1);
+        for position in (0..extents.len()).rev() {
+            let axis = if channels_last { [0, 2, 3, 1][position] } else { position };
+            (strides[axis], next) = (next, extents[axis].max(1).saturating_mul(next));
+        }
+        let made = torch.empty(self.first, [extents, &strides], dtype)?;
+        if self.stream.is_some() {
+            return self.tensor(name, &made).map(|tensor| (made, tensor));
+        }
+        let array = Array::of_tensor(name, torch, &made)?;
+        let tensor = self.view(name, &made, &array)?;
+        self.own.push(made.clone());
+        Ok((made, tensor))
     }
 
-    /// Queues the plan, and prints it if the caller `explains`.
+    /// Queues the plans in order once all of them are made, and prints them if the caller `explains`.
     pub fn submit(
         self,
         explains: bool,
-        plan: impl FnOnce(&Device) -> kvferry::Result<Plan<'static>> + Send,
+        plans: impl FnOnce(&Device) -> kvferry::Result<Vec<Plan<'static>>> + Send,
     ) -> PyResult<()> {
-        let (py, Self { stream, gpu, device, arrays, .. }) = (self.first.py(), self);
-        let (objects, arrays): (Vec<_>, Vec<Array>) = arrays.into_iter().unzip();
-        let producers = Producers::from_iter(arrays.iter().map(|array| &array.producers));
+        let (py, Self { stream, gpu, device, mut arrays, own, .. }) = (self.first.py(), self);
+        let producers = Producers::from_iter(arrays.iter().map(|(_, array)| &array.producers));
         let queue = Queue::new(py, gpu, stream, &producers)?;
-        let are_lent: Vec<bool> = match queue.is_cupy {
-            true => vec![false; arrays.len()],
-            false => {
-                LEND.call(py, (objects, stream, queue.stream.as_raw() as usize, gpu))?.extract()?
+        for made in own.iter().filter(|_| queue.is_cupy) {
+            arrays.push((made.clone(), Array::new("a new array", made)?));
+        }
+        let (mut held, mut lent) = (Vec::new(), Vec::with_capacity(arrays.len()));
+        for (object, array) in arrays {
+            let is_lent = array.can_be_lent && queue.lend(&object)?;
+            if is_lent { &mut lent } else { &mut held }.push(array);
+        }
+        let held = Arc::new(held);
+        let plans = queue.submit(py, &producers, |stream| {
+            let plans = plans(&device)?;
+            for plan in &plans {
+                let owner = (!held.is_empty()).then(|| Box::new(held.clone()) as _);
+                // SAFETY: each array is held until the work is done, or PyTorch knows of the stream.
+                unsafe { enqueue(plan, stream, owner) }?;
             }
-        };
-        let (lent, held): (Vec<_>, Vec<_>) =
-            arrays.into_iter().zip(are_lent).partition(|&(_, is_lent)| is_lent);
-        let plan = queue.submit(py, &producers, |stream| {
-            let plan = plan(&device)?;
-            // SAFETY: each array is held until the work is done, or PyTorch knows of the stream.
-            unsafe { enqueue(&plan, stream, boxed(held)) }.map(|()| plan)
+            Ok(plans)
         })?;
-        drop(lent);
-        if explains {
+        for plan in plans.iter().filter(|_| explains) {
             py.import("builtins")?.call_method1("print", (plan.to_string(),))?;
         }
         Ok(())

@@ -1,5 +1,7 @@
 """kvferry.conv2d against PyTorch in float64, on small integers, whose sums are exact."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,64 @@ def test_a_nan_stays_in_its_group(torch, seen, portable):
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
+FORMS = {
+    "contiguous": lambda torch, tensor: tensor.clone(memory_format=torch.contiguous_format),
+    "channels_last": lambda torch, tensor: tensor.clone(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("forms", itertools.product(FORMS, repeat=2), ids="-".join)
+@pytest.mark.parametrize(
+    ("x", "w", "arguments"),
+    [
+        ((2, 64, 16, 16), (40, 64, 3, 3), (1, "same")),
+        ((2, 64, 9, 7), (8, 64, 2, 4), (1, "same", (3, 1))),
+        ((3, 1, 11, 11), (5, 1, 3, 3), ((2,), "valid")),
+        ((2, 24, 7, 7), (24, 1, 4, 4), (1, "same", 1, 24)),
+    ],
+)
+def test_it_stands_in_for_pytorchs(torch, x, w, arguments, forms, is_compiled):
+    x, w = (
+        FORMS[form](torch, integers(torch, *own)) for form, own in zip(forms, (x, w), strict=True)
+    )
+    bias, conv2d = integers(torch, len(w)), kvferry.conv2d
+    if is_compiled:
+        torch.compiler.reset()
+        conv2d = torch.compile(conv2d, fullgraph=True, backend="aot_eager")
+    expected = torch.nn.functional.conv2d(
+        *(each.float().cpu() for each in (x, w, bias)), *arguments
+    )
+    y = conv2d(x, w, bias, *arguments)
+    assert y.cpu().equal(expected.half())
+    assert (
+        y.stride()
+        == FORMS["channels_last" if "channels_last" in forms else "contiguous"](torch, y).stride()
+    )
+    assert conv2d(x[1], w, bias, *arguments).equal(y[1])
+
+
+def test_any_strides_will_do(torch):
+    x, w = integers(torch, 2, 20, 12, 30).contiguous(), integers(torch, 16, 8, 3, 3)
+    x, w = x[:, 1:17:2, :, ::3], w[:, :1].expand(-1, 8, -1, -1)
+    whole = torch.zeros(2, 20, 10, 9, device="cuda")
+    expected = whole.clone()
+    expected[:, 2:18, :, 1:] = reference(torch, x, w)
+    out = whole[:, 2:18, :, 1:]
+    assert kvferry.conv2d(x, w, out=out) is out and whole.equal(expected)
+
+
+def test_a_graph_has_the_copies_too(torch):
+    x, w = (integers(torch, *shape).contiguous() for shape in [(2, 16, 9, 9), (8, 16, 3, 3)])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = kvferry.conv2d(x, w)
+    for _ in range(2):
+        x.copy_(integers(torch, *x.shape))
+        graph.replay()
+        assert y.equal(reference(torch, x, w).half())
+
+
 def test_compiled_groups(torch):
     x, w = integers(torch, 1, 16, 6, 6), integers(torch, 16, 1, 3, 3)
     compiled = torch.compile(kvferry.conv2d, fullgraph=True, backend="aot_eager")
@@ -74,8 +134,7 @@ def test_compiled_groups(torch):
 def test_bad_arguments(torch):
     x, w = integers(torch, 1, 8, 4, 4), integers(torch, 8, 8, 3, 3)
     for arguments, error, complaint in [
-        ({"x": x.contiguous()}, ValueError, "axis 1 of x .*memory_format=torch.channels_last"),
-        ({"w": w.contiguous()}, ValueError, "axis 1 of w"),
+        ({"x": x[0, 0]}, ValueError, r"x has the shape \[4, 4\], but must have 4 axes"),
         ({"w": integers(torch, 8, 9, 3, 3)}, ValueError, "channels is 9, but must be 8"),
         ({"w": integers(torch, 8, 8, 5, 3)}, ValueError, "must fit the padded input, is 5"),
         ({"x": x.float()}, TypeError, "x holds f32"),
@@ -83,7 +142,9 @@ def test_bad_arguments(torch):
         ({"groups": 2}, ValueError, "weights' channels is 8, but must be 4"),
         ({"stride": 0}, ValueError, "stride in height is 0"),
         ({"padding": (1, -1)}, ValueError, "padding is -1"),
-        ({"padding": "same"}, TypeError, "padding is of type str"),
+        ({"padding": "full"}, ValueError, 'padding is "full", but a string must be "same" or'),
+        ({"padding": "same", "stride": 2}, ValueError, "under same padding, is 2, but must be 1"),
+        ({"stride": (1, 1, 1)}, TypeError, "stride is of type tuple"),
         ({"bias": integers(torch, 7)}, ValueError, r"bias has the shape \[7\]"),
         ({"out_dtype": torch.int32}, TypeError, "must hold floats"),
     ]:

@@ -322,3 +322,15 @@ fn a_long_cast_is_cut_between_filters() {
         cast(memory(0, 0), vast(1), Element::F16, [0, 1, 1]).unwrap().program.launches.is_empty()
     );
 }
+
+#[test]
+fn same_padding_keeps_the_size_and_puts_an_odd_zero_last() {
+    let shape = ConvShape::new([1, 9, 7, 64], [64, 2, 3, 64]).same_padding().dilation([3, 2]);
+    assert_eq!(shape.output().unwrap(), [1, 9, 7, 64]);
+    let computation = plan(&conv(shape), HOPPER).unwrap();
+    let MapShape::Taps { corners, .. } = computation.maps[0].shape else {
+        panic!("it has no halo")
+    };
+    assert_eq!(corners, [[-2, -1], [-2, -1]]);
+    assert_refused(shape.stride([1, 2]).output(), "the stride in width, under same padding, is 2");
+}

@@ -5,6 +5,7 @@ use kvferry_kernels::manifest::Entry;
 use super::plan::Summary;
 use super::program::Program;
 use crate::device::location::check_on_device;
+use crate::driver::Context;
 use crate::error::{check_equal, check_range};
 use crate::types::launch::MapSpec;
 use crate::types::launch::{Grid, Launch};
@@ -32,7 +33,11 @@ pub struct Computation<'a> {
 
 impl<'a> Computation<'a> {
     pub fn new() -> Self {
-        Self { reason: "there is nothing to compute", ..Self::default() }
+        Self {
+            reason: "there is nothing to compute",
+            operands: Vec::with_capacity(8),
+            ..Self::default()
+        }
     }
 
     /// Checks that `memory` has `bytes`, aligned, and returns its address.
@@ -93,21 +98,27 @@ impl<'a> Computation<'a> {
 
     /// Checks where its memory lies, and encodes its tensor maps.
     pub fn bind(mut self, device: &Device) -> Result<Plan<'a>> {
-        let gpu = device.gpu()?;
+        let context = device.gpu()?.context();
+        // Entered once, the context is not asked for again by each of the driver's calls.
+        context.with(|| self.check_and_encode(context))?;
+        let summary =
+            Summary { reason: self.reason, computation: Some(self.summary), ..Summary::default() };
+        Plan::computing(device, summary, self.program)
+    }
+
+    fn check_and_encode(&mut self, context: Context) -> Result<()> {
         for &Operand { name, memory, .. } in &self.operands {
-            check_on_device(gpu.context(), name, memory)?;
+            check_on_device(context, name, memory)?;
         }
         self.check_overlap()?;
         if let Some(mapped) = self.program.launches.get_mut(self.mapped_launch) {
-            let maps = self.maps.iter().map(|spec| gpu.context().tensor_map(spec));
+            let maps = self.maps.iter().map(|spec| context.tensor_map(spec));
             let maps = maps.collect::<Result<Vec<_>>>()?;
             mapped.params[..size_of_val(&maps[..])].copy_from_slice(bytemuck::cast_slice(&maps));
         } else {
             self.program = Program::default();
         }
-        let summary =
-            Summary { reason: self.reason, computation: Some(self.summary), ..Summary::default() };
-        Plan::computing(device, summary, self.program)
+        Ok(())
     }
 
     /// What is written must lie wholly apart from everything else.

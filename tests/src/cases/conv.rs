@@ -46,8 +46,9 @@ fn verify_at_random(
         [rng.usize(1..4), height, width, groups * channels],
         [groups * filters, taps[0], taps[1], channels],
     );
-    let mut job =
-        ConvJob::new(shape.stride(stride).padding(padding).dilation(dilation).groups(groups));
+    let shape =
+        if seed % 5 == 4 { shape.same_padding() } else { shape.stride(stride).padding(padding) };
+    let mut job = ConvJob::new(shape.dilation(dilation).groups(groups));
     job.element = if rng.bool() { Element::F16 } else { Element::Bf16 };
     job.output_element = if rng.bool() { job.element } else { Element::F32 };
     job.bias = rng.choice([None, Some(job.element), Some(Element::F32)]).unwrap();
@@ -73,7 +74,8 @@ pub fn unit_strides(device: &Device) {
             [rng.usize(1..4), height, width, channels],
             [filters, taps[0], taps[1], channels],
         );
-        let mut job = ConvJob::new(shape.padding(padding));
+        let mut job =
+            ConvJob::new(if seed % 3 == 2 { shape.same_padding() } else { shape.padding(padding) });
         (job.output_element, job.gaps, job.seed) = (Element::F16, [0, 8 * rng.usize(0..2)], seed);
         verify(device, &job, ConvData::Integers, &[1, 3]);
     }

@@ -1,12 +1,12 @@
 """`write`, `attention` and `conv2d`: eager, or as PyTorch's operators under `torch.compile`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _native
-from ._frameworks import is_torch
+from ._frameworks import is_channels_last, is_torch
 from ._lifetimes import mark_written
-from ._native import imported
 from ._streams import made_current
 from ._types import Array, Ids
 
@@ -27,20 +27,24 @@ def run(function: Callable[[dict[str, Any]], Any], arguments: dict[str, Any], fi
     else:
         with made_current(stream, first):
             result = function(arguments)
-    if is_torch(out := arguments.get("out")):
+    if (out := arguments.get("out")) is not None and is_torch(out):
         mark_written([out])
     return result
 
 
 def _forward_only(name: str, result: Any, inputs: tuple[Any, ...]) -> Any:
-    torch = imported("torch")
-    if torch is not None and torch.is_grad_enabled():
-        inputs = tuple(each for each in inputs if getattr(each, "requires_grad", False))
-        if inputs:
-            from . import ops
-
-            return ops.forward_only(name, result, inputs)
+    for each in inputs:
+        if each is not None and getattr(each, "requires_grad", False) and is_torch(each):
+            return _ops().forward_only(name, result, inputs)
     return result
+
+
+@functools.cache
+def _ops() -> Any:
+    """A layer's weights require gradients in every call, and an import statement is slow."""
+    from . import ops
+
+    return ops
 
 
 def write(
@@ -173,7 +177,7 @@ def conv2d(
     w: Array,
     bias: Array | None = None,
     stride: int | tuple[int, int] = 1,
-    padding: int | tuple[int, int] = 0,
+    padding: int | tuple[int, int] | str = 0,
     dilation: int | tuple[int, int] = 1,
     groups: int = 1,
     *,
@@ -186,16 +190,18 @@ def conv2d(
 ) -> Any:
     """A forward convolution, for float16 or bfloat16 on a GPU, with float32 sums.
 
-    Shapes are PyTorch's, `x` `[N, C, H, W]` and `w` `[filters, C / groups, height, width]`, and
-    memory is channels_last. `stride`, `padding` and `dilation` are numbers or pairs. With as many
-    `groups` as channels, it is depthwise. `relu` follows the bias.
+    It takes the arguments of `torch.nn.functional.conv2d`: `x` is `[N, C, H, W]` or `[C, H, W]`,
+    and `w` `[filters, C / groups, height, width]`. `stride`, `padding` and `dilation` are numbers
+    or pairs, and `padding` may also be "same" or "valid". `relu` follows the bias. The kernels
+    work in channels_last memory, so an array with any other strides is copied first.
 
-    It returns `out`, by default a new channels_last tensor of `out_dtype`, which by default is x's.
-    A given `out` needs only adjacent channels. It runs on `stream`, by default the current one.
-    `portable` forces the sm_80 kernels, and `explain` prints which kernel runs, and why.
+    It returns `out`, by default a new tensor of `out_dtype`, which by default is x's. That is
+    channels_last if x or w is, and otherwise contiguous. It runs on `stream`, by default the
+    current one. `portable` forces the sm_80 kernels, and `explain` prints which run, and why.
     """
+    is_unbatched = getattr(x, "ndim", 4) == 3
     arguments = {
-        "x": x,
+        "x": x[None] if is_unbatched else x,
         "w": w,
         "bias": bias,
         "stride": stride,
@@ -204,7 +210,7 @@ def conv2d(
         "groups": groups,
         "out_dtype": out_dtype,
         "relu": relu,
-        "out": out,
+        "out": out[None] if is_unbatched and out is not None else out,
         "portable": portable,
         "explain": explain,
         "stream": stream,
@@ -212,5 +218,18 @@ def conv2d(
     if _is_compiling(x):
         from . import ops
 
-        return ops.trace(ops.trace_conv2d, arguments)
-    return _forward_only("conv2d", run(_native.conv2d, arguments, x), (x, w, bias, out))
+        result = ops.trace(ops.trace_conv2d, arguments)
+    else:
+        result = _forward_only("conv2d", run_conv2d(arguments), (x, w, bias, out))
+    if not is_unbatched:
+        return result
+    return result[0] if out is None else out
+
+
+def gives_channels_last(arguments: dict[str, Any]) -> bool:
+    return is_channels_last(arguments["x"]) or is_channels_last(arguments["w"])
+
+
+def run_conv2d(arguments: dict[str, Any]) -> Any:
+    arguments["channels_last"] = gives_channels_last(arguments)
+    return run(_native.conv2d, arguments, arguments["x"])

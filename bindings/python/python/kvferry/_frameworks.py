@@ -30,37 +30,25 @@ def type_name(array: Any) -> str | None:
     return None if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def export(array: Any) -> tuple[Any, Any, str]:
-    """A DLPack capsule, anything else that owns its memory, and the name of its library.
+def export(array: Any) -> tuple[Any, str]:
+    """A DLPack capsule of anything but PyTorch's, and the name of its library.
 
     The capsule is None if `array` is no array. The host waits for no stream.
     """
-    if is_torch(array):
-        if array.is_neg() or array.is_conj():
-            raise TypeError(
-                "the tensor is negated or conjugated lazily, so its memory does not hold its "
-                "values; call resolve_neg() and resolve_conj()"
-            )
-        # Unlike __dlpack__, this takes parameters, and tensors on a GPU that is not current.
-        # The capsule keeps only the tensor, which `tensor.data = other` parts from its storage.
-        try:
-            return imported("torch").utils.dlpack.to_dlpack(array), array.untyped_storage(), "torch"
-        except (BufferError, RuntimeError) as error:
-            raise TypeError(f"the tensor cannot be shared through DLPack: {error}") from error
     numpy, jax, stream, library = imported("numpy"), imported("jax"), None, ""
     if numpy is not None and isinstance(array, numpy.ndarray):
         # NumPy will not export the bf16 and FP8 that ml_dtypes adds to it.
         if array.dtype.isbuiltin == _USER_DEFINED_DTYPE:
             array = array.view(f"u{array.itemsize}")
     elif not hasattr(array, "__dlpack__"):
-        return None, None, library
+        return None, library
     elif is_cupy(array):
         stream, library = _DLPACK_NO_SYNC, "cupy"
     else:
         library = "jax" if jax is not None and isinstance(array, jax.Array) else ""
         # Not every library takes the value for no stream.
         stream = _DLPACK_LEGACY_STREAM if array.__dlpack_device__()[0] in _DLPACK_ON_GPU else None
-    return _capsule(array, stream), None, library
+    return _capsule(array, stream), library
 
 
 def order(array: Any, stream: int) -> None:
@@ -79,20 +67,27 @@ def _capsule(array: Any, stream: int | None) -> Any:
 
 
 def empty(like: Any, shape: list[int], dtype: Any, channels_last: bool) -> Any:
-    """A new array beside `like`. `dtype` is a type, its name, or None for that of `like`."""
-    dtype = like.dtype if dtype is None else dtype
-    shape = [shape[0], *shape[2:], shape[1]] if channels_last else shape
-    if is_torch(like):
-        dtype = getattr(imported("torch"), dtype, dtype) if isinstance(dtype, str) else dtype
-        tensor = like.new_empty(shape, dtype=dtype)
-        return tensor.permute(0, 3, 1, 2) if channels_last else tensor
+    """A new CuPy array beside `like`. `dtype` is a type, its name, or None for that of `like`."""
     if not is_cupy(like):
         raise TypeError(
             f"an array is of type {type(like).__name__}, but must be PyTorch's or CuPy's"
         )
+    shape = [shape[0], *shape[2:], shape[1]] if channels_last else shape
     with like.device:
-        array = imported("cupy").empty(shape, dtype)
+        array = imported("cupy").empty(shape, like.dtype if dtype is None else dtype)
     return array.transpose(0, 3, 1, 2) if channels_last else array
+
+
+def is_channels_last(array: Any) -> bool:
+    """As in PyTorch, an array of one pixel is not, and even a lone channel's stride counts."""
+    try:
+        _, _, height, width = array.shape
+        is_inside = (
+            array.stride(1) == 1 if hasattr(array, "stride") else array.strides[1] == array.itemsize
+        )
+    except (AttributeError, ValueError):
+        return False
+    return bool(is_inside and height * width != 1)
 
 
 def host_bytes(count: int) -> mmap.mmap:

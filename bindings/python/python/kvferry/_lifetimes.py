@@ -39,24 +39,14 @@ def _current_stream(_handle: int, gpu: int) -> Any:
     return imported("torch").cuda.current_stream(gpu)
 
 
-def record(tensors: list[Any], stream: Any, handle: int, gpu: int) -> bool:
-    """Only for PyTorch's own streams: it would use any other after its owner has destroyed it."""
+def stream_to_lend_to(stream: Any, handle: int, gpu: int) -> Any:
+    """None unless it is PyTorch's own: PyTorch would use any other after it has been destroyed."""
     if stream is None:
-        stream = _current_stream(handle, gpu)
-    elif isinstance(stream, imported("torch").cuda.Stream):
-        _spend_the_allocators_warning(gpu)
-    else:
-        return False
-    for tensor in tensors:
-        tensor.record_stream(stream)
-    return True
-
-
-def lend(arrays: list[Any], stream: Any, handle: int, gpu: int) -> list[bool]:
-    """Lends what it can to `stream`, or to the current one, and says which."""
-    can = [_can_be_lent(array) for array in arrays]
-    tensors = [array for array, is_lent in zip(arrays, can, strict=True) if is_lent]
-    return can if tensors and record(tensors, stream, handle, gpu) else [False] * len(arrays)
+        return _current_stream(handle, gpu)
+    if not isinstance(stream, imported("torch").cuda.Stream):
+        return None
+    _spend_the_allocators_warning(gpu)
+    return stream
 
 
 def mark_written(tensors: list[Any]) -> None:

@@ -1,9 +1,9 @@
 """Registers `torch.ops.kvferry.write`, `attention`, `conv2d`, `attention_into` and `conv2d_into`.
 
 They are what the functions of the same names become under `torch.compile`, and take the same
-arguments, with tensors for tables. In place of a pool, `write` takes the one or two tensors that
-hold the layer, and their axes. `import kvferry` imports this module if PyTorch has been imported
-before it, and so does compiling one of the functions.
+arguments, with tensors for tables and `same_padding=True` for `padding="same"`. In place of a pool,
+`write` takes the one or two tensors that hold the layer, and their axes. `import kvferry` imports
+this module if PyTorch has been imported before it, and so does compiling one of the functions.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import _native
-from ._compute import run
+from ._compute import gives_channels_last, run, run_conv2d
 
 __all__: list[str] = []
 
@@ -27,7 +27,7 @@ _ATTENTION = f"""Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool causal=Fa
     bool explain=False"""
 _CONV2D = """Tensor x, Tensor w, Tensor? bias=None, int[2] stride=1, int[2] padding=0,
     int[2] dilation=1, int groups=1, ScalarType? out_dtype=None, bool relu=False,
-    bool portable=False, bool explain=False"""
+    bool portable=False, bool explain=False, bool same_padding=False"""
 _WRITE = f"Tensor(a!)[] caches, str axes, int layer, Tensor k, Tensor? v, Tensor slots, {_SCALES}"
 _TABLES = ("cu_seqlens_q", "cu_seqlens_k", "key_lengths", "block_table", "slots")
 _PAIRS = ("stride", "padding", "dilation")
@@ -51,11 +51,12 @@ class _ForwardOnly(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *(refuse(gradient, context.name, *each) for each in context.inputs)
 
 
-def forward_only(name: str, result: Any, inputs: Sequence[Any]) -> Any:
-    """`result` is a tensor or a tuple of them, and `inputs` require gradients."""
+def forward_only(name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    """Ties `result`, a tensor or a tuple of them, to the arguments that require gradients."""
+    inputs = [each for each in arguments if getattr(each, "requires_grad", False)]
     if isinstance(result, tuple):
         return tuple(forward_only(name, each, inputs) for each in result)
-    if not isinstance(result, torch.Tensor):
+    if not (inputs and isinstance(result, torch.Tensor) and torch.is_grad_enabled()):
         return result
     return _ForwardOnly.apply(result, name, *(each for each in inputs if each is not result))
 
@@ -71,12 +72,9 @@ def _with_autograd(name: str) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             result = operator(*arguments)
-        inputs = [each for each in arguments if getattr(each, "requires_grad", False)]
-        if not (inputs and torch.is_grad_enabled()):
-            return result
         if function != name:
-            forward_only(function, arguments[0], inputs)
-        return forward_only(function, result, inputs)
+            forward_only(function, arguments[0], arguments)
+        return forward_only(function, result, arguments)
 
     return call
 
@@ -146,8 +144,7 @@ def _fake_attention_into(arguments: Arguments) -> Any:
 
 
 def _conv2d(arguments: Arguments) -> Any:
-    pairs = {name: _pair(arguments[name]) for name in _PAIRS}
-    return run(_native.conv2d, arguments | pairs, arguments["x"])
+    return run_conv2d(arguments | ({"padding": "same"} if arguments["same_padding"] else {}))
 
 
 def _conv2d_into(arguments: Arguments) -> None:
@@ -162,6 +159,10 @@ def _fake_conv2d(arguments: Arguments) -> Any:
             x.shape[2:], w.shape[2:], *pairs, strict=True
         )
     )
+    if arguments["same_padding"]:
+        height, width = x.shape[2:]
+    if not gives_channels_last(arguments):
+        return x.new_empty(x.shape[0], w.shape[0], height, width, dtype=arguments["out_dtype"])
     y = x.new_empty(x.shape[0], height, width, w.shape[0], dtype=arguments["out_dtype"])
     return y.permute(0, 3, 1, 2)
 
@@ -197,6 +198,10 @@ def trace(function: Callable[[Arguments], Any], given: Arguments) -> Any:
             arguments[name] = torch.tensor(value)
         elif name in ("k_scale", "v_scale") and is_tensor:
             arguments[name + "s"] = value
+        elif name == "padding" and isinstance(value, str):
+            if value not in ("same", "valid"):
+                raise ValueError(f'padding is "{value}", but a string must be "same" or "valid"')
+            arguments["same_padding"] = value == "same"
         else:
             arguments[name] = _pair(value) if name in _PAIRS else value
     stream = arguments.pop("stream")

@@ -53,7 +53,7 @@ fn check_positive(what: &str, value: f32) -> Result<f32> {
 
 impl<'a> Checked<'a> {
     pub fn new(request: Attention<'a>) -> Result<Self> {
-        let shape @ AttentionShape { batch, heads, kv_heads, queries, keys, dim } = request.shape;
+        let shape @ AttentionShape { batch, heads, kv_heads, queries, dim, .. } = request.shape;
         check_shape(&shape, request.value_dim, request.fp8.is_some())?;
         request.element.check_is_half("the element type")?;
         let scale =
@@ -79,11 +79,7 @@ impl<'a> Checked<'a> {
             is_bf16: (request.element == Element::Bf16).into(),
             ..Params::zeroed()
         };
-        let mut computation = Computation::new();
-        computation.summary = format!(
-            "attention of {batch} x {heads} heads, {queries} queries, {keys} keys, {dim} {}",
-            request.element
-        );
+        let computation = Computation::new();
         let page_tokens = page_tokens(&request)?;
         let mut checked = Self { request, computation, params, inputs: None, known_queries: None };
         if ![batch, heads, queries].contains(&0) {
@@ -91,6 +87,15 @@ impl<'a> Checked<'a> {
             checked.place_extras()?;
         }
         Ok(checked)
+    }
+
+    /// The start of its plan's summary.
+    pub(super) fn describe(&mut self) {
+        let AttentionShape { batch, heads, queries, keys, dim, .. } = self.request.shape;
+        self.computation.summary = format!(
+            "attention of {batch} x {heads} heads, {queries} queries, {keys} keys, {dim} {}",
+            self.request.element
+        );
     }
 
     fn place_tensors(&mut self, page_tokens: Option<usize>) -> Result<()> {

@@ -151,6 +151,7 @@ impl<'a> Checked<'a> {
     }
 
     pub fn fused(mut self, hardware: Hardware) -> Result<Computation<'a>> {
+        self.describe();
         let Some(inputs) = self.inputs else { return Ok(self.computation) };
         let memory = self.request.workspace.unwrap_or(Memory::new_mut::<u8>(&mut []));
         let mut choice = self.choose(&inputs, hardware, false)?;
@@ -192,6 +193,7 @@ impl<'a> Checked<'a> {
     pub fn naive(mut self, scores: Memory<'a>) -> Result<Computation<'a>> {
         let AttentionShape { batch, heads, queries, keys, .. } = self.request.shape;
         let rows = (batch * heads) as u128 * queries as u128;
+        self.describe();
         check_range("the number of rows", rows, 0, MAX_WORK_TILES)?;
         if self.inputs.is_some() {
             let params = &mut self.params;

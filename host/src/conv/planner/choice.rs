@@ -1,5 +1,8 @@
 //! Picks a convolution's tile, its split-K factor, and how Hopper loads its input.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use kvferry_kernels::common::element::F32;
 use kvferry_kernels::common::tile::{ROW_BYTES, WARPGROUP_ROWS};
 use kvferry_kernels::conv::{HOPPER, MAX_SPLITS, PORTABLE, Tiling, Variant};
@@ -12,6 +15,8 @@ use crate::{Error, Result};
 
 /// The portable kernels' partial sums take at most this much of the device's memory.
 const MAX_PARTIAL_BYTES: usize = 16 << 20;
+/// Shapes whose fastest choice each thread keeps.
+const MAX_REMEMBERED: usize = 512;
 /// The driver keeps this much of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1 << 10;
 
@@ -33,7 +38,7 @@ const GATHER_CLOCKS: f64 = 270.0;
 const SUM_KERNEL_CLOCKS: f64 = 5400.0;
 
 /// A convolution as an implicit GEMM.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     pub pixels: usize,
     pub groups: usize,
@@ -196,17 +201,29 @@ impl Product {
             (ConvKernel::V1, false) => Err(Error::invalid("the input of v1", "of 16 bits", "f32")),
             (ConvKernel::V2, true) => Err(Error::invalid("the input of v2", "f32", "f16 or bf16")),
             (ConvKernel::Tiles { pixels, filters, splits }, _) => named(pixels, filters, splits),
-            (ConvKernel::Tuned, _) => {
+            (ConvKernel::Tuned, _) => Ok(remembered(self, || {
                 let all = variants.clone().flat_map(|&variant| {
                     (1..=self.most_splits(variant.tiling))
                         .flat_map(move |splits| choices(variant, splits))
                 });
-                Ok(all
-                    .map(|choice| (self.time(choice), choice))
+                all.map(|choice| (self.time(choice), choice))
                     .min_by(|a, b| a.0.total_cmp(&b.0))
                     .expect("every type has a kernel")
-                    .1)
-            }
+                    .1
+            })),
         }
     }
+}
+
+/// The search takes as long as a launch, and a model asks for the same few shapes again and again.
+fn remembered(product: &Product, search: impl FnOnce() -> Choice) -> Choice {
+    thread_local! {
+        static FASTEST: RefCell<HashMap<Product, Choice>> = RefCell::default();
+    }
+    FASTEST.with_borrow_mut(|fastest| {
+        if fastest.len() > MAX_REMEMBERED {
+            fastest.clear();
+        }
+        *fastest.entry(*product).or_insert_with(search)
+    })
 }

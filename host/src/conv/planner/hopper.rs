@@ -19,7 +19,7 @@ const MIN_STAGES: u32 = 4;
 const MAX_HALO_TAPS: usize = 16;
 
 /// The output cut into squares, which a filter with no stride or dilation allows. Pairs are x, then y.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Halo {
     taps: [u32; 2],
     squares: [u32; 2],
@@ -68,10 +68,9 @@ pub fn stages(tiling: Tiling, halo: Option<Halo>, room: u32) -> Option<u32> {
 
 /// Where the first window starts, and the last one from the image's last pixel: x, then y.
 fn corners(shape: &ConvShape) -> [[i32; 2]; 2] {
-    let reach = |axis: usize| ((shape.weights[1 + axis] - 1) * shape.dilation[axis]) as i32;
     [
-        [1, 0].map(|axis| -(shape.padding[axis] as i32)),
-        [1, 0].map(|axis| shape.padding[axis] as i32 - reach(axis)),
+        [1, 0].map(|axis| -(shape.zeros(axis)[0] as i32)),
+        [1, 0].map(|axis| shape.zeros(axis)[1] as i32 - shape.reach(axis) as i32),
     ]
 }
 

@@ -77,7 +77,7 @@ pub fn plan<'a>(
         output: output(conv, extents, &mut computation)?,
         size: flipped([shape.input[1], shape.input[2]]),
         stride: flipped(shape.stride),
-        padding: flipped(shape.padding),
+        padding: flipped([0, 1].map(|axis| shape.zeros(axis)[0])),
         dilation: flipped(shape.dilation),
         channels: shape.input[3] as u32,
         group_channels: channels as u32,

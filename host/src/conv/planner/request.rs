@@ -16,7 +16,8 @@ pub struct ConvShape {
     /// The weights: filters, height, width and the channels of one group.
     pub weights: [usize; 4],
     pub(crate) stride: [usize; 2],
-    pub(crate) padding: [usize; 2],
+    /// `None` keeps the input's height and width.
+    pub(crate) padding: Option<[usize; 2]>,
     pub(crate) dilation: [usize; 2],
     pub(crate) groups: usize,
 }
@@ -24,7 +25,7 @@ pub struct ConvShape {
 impl ConvShape {
     /// With a stride and a dilation of 1, no padding and one group.
     pub const fn new(input: [usize; 4], weights: [usize; 4]) -> Self {
-        Self { input, weights, stride: [1; 2], padding: [0; 2], dilation: [1; 2], groups: 1 }
+        Self { input, weights, stride: [1; 2], padding: Some([0; 2]), dilation: [1; 2], groups: 1 }
     }
 
     /// Sets the step between windows.
@@ -36,7 +37,27 @@ impl ConvShape {
     /// Sets the zeros on each side.
     #[must_use]
     pub const fn padding(self, padding: [usize; 2]) -> Self {
-        Self { padding, ..self }
+        Self { padding: Some(padding), ..self }
+    }
+
+    /// Pads so that the output has the input's height and width, as PyTorch's `padding="same"` does.
+    /// An odd zero goes below or to the right. The stride must be 1.
+    #[must_use]
+    pub const fn same_padding(self) -> Self {
+        Self { padding: None, ..self }
+    }
+
+    /// How far a filter's last tap lies from its first, along an axis whose extents are checked.
+    pub(super) fn reach(&self, axis: usize) -> usize {
+        (self.weights[1 + axis] - 1) * self.dilation[axis]
+    }
+
+    /// The zeros before and after such an axis.
+    pub(super) fn zeros(&self, axis: usize) -> [usize; 2] {
+        match self.padding {
+            Some(padding) => [padding[axis]; 2],
+            None => [self.reach(axis) / 2, self.reach(axis).div_ceil(2)],
+        }
     }
 
     /// Sets the step between a filter's taps.
@@ -78,10 +99,14 @@ impl ConvShape {
             check_range(format_args!("the input's {name}"), side, 1, MAX_SIDE)?;
             check_range(format_args!("the filter's {name}"), taps, 1, MAX_SIDE)?;
             check_range(format_args!("the stride in {name}"), self.stride[axis], 1, MAX_SIDE)?;
-            check_range(format_args!("the padding in {name}"), self.padding[axis], 0, MAX_SIDE)?;
             check_range(format_args!("the dilation in {name}"), self.dilation[axis], 1, MAX_SIDE)?;
-            let padded = side + 2 * self.padding[axis];
-            let reach = (taps - 1) * self.dilation[axis] + 1;
+            if self.padding.is_none() {
+                let what = format_args!("the stride in {name}, under same padding,");
+                check_equal(what, self.stride[axis], 1)?;
+            }
+            let [before, after] = self.zeros(axis);
+            check_range(format_args!("the padding in {name}"), after, 0, MAX_SIDE)?;
+            let (padded, reach) = (before + side + after, self.reach(axis) + 1);
             check_range(
                 format_args!("the dilated filter's {name}, which must fit the padded input,"),
                 reach,

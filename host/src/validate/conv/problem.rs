@@ -69,11 +69,14 @@ impl Problem {
         let mut sums = Vec::from_iter(
             (0..filters).map(|filter| (self.bias.get(filter), self.bias.get(filter).abs())),
         );
+        let centre =
+            [(taps_down - 1) * shape.dilation[0] / 2, (taps_across - 1) * shape.dilation[1] / 2];
+        let [above, left] = shape.padding.unwrap_or(centre);
         for tap in 0..taps_down * taps_across {
-            let row = (y * shape.stride[0] + tap / taps_across * shape.dilation[0])
-                .wrapping_sub(shape.padding[0]);
-            let column = (x * shape.stride[1] + tap % taps_across * shape.dilation[1])
-                .wrapping_sub(shape.padding[1]);
+            let row =
+                (y * shape.stride[0] + tap / taps_across * shape.dilation[0]).wrapping_sub(above);
+            let column =
+                (x * shape.stride[1] + tap % taps_across * shape.dilation[1]).wrapping_sub(left);
             if row >= height || column >= width {
                 continue;
             }
