@@ -222,20 +222,26 @@ fn each_kind_of_layer_gets_its_kernel() {
 #[test]
 fn a_patch_brings_each_filter_the_terms_of_its_window() {
     let mut rng = fastrand::Rng::with_seed(7);
-    for _ in 0..40 {
-        let [groups, seen, each, side] = [1..6, 1..10, 1..20, 7..40].map(|range| rng.usize(range));
+    for round in 0..120 {
+        let [groups, seen, each] = [1..6, 1..10, 1..20].map(|range| rng.usize(range));
+        // Enough small images to share blocks, or a few large ones.
+        let (images, side) =
+            if round % 2 == 0 { (1001, rng.usize(5..9)) } else { (2, rng.usize(7..40)) };
         let [taps, stride, padding, dilation] =
             [1..4, 1..3, 0..3, 1..3].map(|range| rng.usize(range));
         let shape =
-            ConvShape::new([2, side, side, groups * seen], [groups * each, taps, taps, seen]);
+            ConvShape::new([images, side, side, groups * seen], [groups * each, taps, taps, seen]);
         let shape =
             shape.stride([stride; 2]).padding([padding; 2]).dilation([dilation; 2]).groups(groups);
         let launch = &plan(&conv(shape), HOPPER).unwrap().program.launches[0];
         let told: Patch = params(launch);
         let (corner, first_filter) = told.locate(rng.u32(..launch.grid.blocks));
         let (first_group, quads) = (first_filter / each as u32, told.common.per_tap.get());
-        let loaded = (0..told.patch_pixels * told.pixel_quads.get())
-            .map(|index| told.input_quad(corner, first_group, index));
+        let loaded =
+            (0..told.patch_pixels * told.pixel_quads.get()).map(|index| match told.copy_quads[0] {
+                0 => told.input_quad::<false>(corner, first_group, index),
+                _ => told.input_quad::<true>(corner, first_group, index),
+            });
         let patch: HashMap<_, _> = loaded.map(|quad| (quad.offset, quad)).collect();
         assert!(
             patch.keys().all(|&offset| offset < told.zeros())
@@ -245,9 +251,7 @@ fn a_patch_brings_each_filter_the_terms_of_its_window() {
         let filter = (first_filter + Patch::FILTERS).min((groups * each) as u32) - 1;
         let output = told.common.output;
         let group = filter / each as u32;
-        for row in (0..told.tile_width.get() * told.tile_height)
-            .filter(|&row| told.pixel(corner, row) < output.pixels)
-        {
+        for row in (0..told.tile_pixels()).filter(|&row| told.pixel(corner, row) < output.pixels) {
             let [x, y, image] = output.locate(told.pixel(corner, row)).map(|at| at as usize);
             let window =
                 told.patch() + told.window(row) + (group - first_group) * quads * Patch::QUAD_BYTES;
@@ -269,6 +273,20 @@ fn a_patch_brings_each_filter_the_terms_of_its_window() {
             }
         }
     }
+}
+
+#[test]
+fn small_images_share_a_patch_while_there_are_blocks_enough() {
+    let told = |images, channels: usize| {
+        let shape = ConvShape::new([images, 7, 7, channels], [channels, 3, 3, channels / 32]);
+        let launches =
+            plan(&conv(shape.padding([1, 1]).groups(32)), HOPPER).unwrap().program.launches;
+        let Patch { tile_images, copy_quads, .. } = params(&launches[0]);
+        (tile_images, launches[0].grid.blocks, copy_quads)
+    };
+    assert_eq!(told(32, 1024), (2, 512, [2, 2]));
+    assert_eq!(told(2, 1024), (1, 64, [2, 2]));
+    assert_eq!([128, 96].map(|channels| told(1, channels).2), [[1, 1], [0, 0]]);
 }
 
 #[test]

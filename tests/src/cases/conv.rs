@@ -98,6 +98,21 @@ pub fn random_groups(device: &Device) {
     }
 }
 
+/// Blocks take several images each, and the last has fewer.
+pub fn many_small_images(device: &Device) {
+    for (groups, channels, side) in [(2, 32, 7), (8, 4, 5), (3, 3, 4)] {
+        let shape = ConvShape::new(
+            [1001, side, side, groups * channels],
+            [groups * channels, 3, 3, channels],
+        );
+        let job = ConvJob::new(shape.padding([1, 1]).groups(groups));
+        let trial = ConvTrial::new(device, &job, ConvData::Integers).unwrap();
+        let plan = trial.conv(ConvKernel::Tuned).plan(device).unwrap().to_string();
+        assert!(plan.contains("patches for") && !plan.contains("patches for 1 x"), "{plan}");
+        trial.verify(trial.conv(ConvKernel::Tuned)).unwrap();
+    }
+}
+
 pub fn random_depthwise(device: &Device) {
     for (seed, mut rng) in seeds(50) {
         let groups = rng.choice([8, 24, 32, 72, 136, 20]).unwrap();

@@ -105,15 +105,21 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
     if steps > MAX_SHARED_BYTES / (Patch::FILTERS * 4 * Patch::QUAD_BYTES) {
         return None;
     }
-    let is_vectorised = common.group_channels.is_multiple_of(4)
-        && (common.input | common.weights).is_multiple_of(8);
+    // Two quads go together if a group's channels, and a filter's terms, are whole chunks.
+    let channels = common.group_channels;
+    let copy_quads =
+        [(common.input, channels), (common.weights, common.depth)].map(|(address, run)| {
+            match channels.is_multiple_of(4) && address.is_multiple_of(8) {
+                true => 1 + u32::from(run.is_multiple_of(8) && address.is_multiple_of(16)),
+                false => 0,
+            }
+        });
     let filter_tiles = common.output.filters.div_ceil(Patch::FILTERS);
     let sized = Patch {
         common: Params {
             per_tap: Divisor::new(quads),
             filter_tiles: Divisor::new(filter_tiles),
             steps,
-            is_vectorised: is_vectorised.into(),
             ..common
         },
         pixel_quads: Divisor::new(groups_of(Patch::FILTERS) * quads),
@@ -122,10 +128,12 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
         filter_pitch: 4 * Patch::QUAD_BYTES * (steps | 1),
         taps,
         passes: groups_of(8),
+        images: conv.shape.input[0] as u32,
+        copy_quads,
         ..Patch::zeroed()
     };
-    let images = conv.shape.input[0] as u32;
     let blocks = |params: &Patch| {
+        let images = params.images.div_ceil(params.tile_images);
         block_count(images * params.tiles[0].get() * params.tiles[1].get(), filter_tiles)
     };
     let bytes = |params: &Patch| params.zeros() + Patch::QUAD_BYTES;
@@ -137,7 +145,7 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
     };
     // A tile that gives each warp only one turn gains nothing from being cut further.
     let is_good = |params: &Patch| {
-        let has_one_turn = params.tile_width.get() * params.tile_height <= THREADS;
+        let has_one_turn = params.tile_pixels() <= THREADS && params.tile_images == 1;
         bytes(params) <= ROOMY_BYTES && (has_one_turn || blocks(params) >= Some(2 * hardware.sms))
     };
     let params = tilings()
@@ -153,8 +161,9 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
         blocks: blocks(&params)?,
         shared_bytes: bytes(&params),
         description: format!(
-            "mma.sync on patches for {} x {} pixels",
-            params.tile_height,
+            "mma.sync on patches for {} x {} x {} pixels",
+            params.tile_images,
+            params.tile_height.get(),
             params.tile_width.get()
         ),
         reason: "each filter sees few channels",
@@ -170,20 +179,32 @@ fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
     let sides = [0, 1].map(|axis| {
         (tile[axis] as usize - 1) * common.stride[axis] as usize + reach[axis] as usize + 1
     });
-    let quads = sides[0].checked_mul(sides[1])?.checked_mul(sized.pixel_quads.get() as usize)?;
+    // Small images share a block, and so its weights.
+    let tile_images =
+        if tile == extents { (pixels / (tile[0] * tile[1])).min(sized.images) } else { 1 };
+    let patch_pixels = sides[0].checked_mul(sides[1])?.checked_mul(tile_images as usize)?;
+    let quads = patch_pixels.checked_mul(sized.pixel_quads.get() as usize)?;
     if quads > (MAX_SHARED_BYTES / Patch::QUAD_BYTES) as usize {
         return None;
     }
     let with_padding = |padding| Patch {
         tile_width: Divisor::new(width),
-        tile_height: tile[1],
+        tile_height: Divisor::new(tile[1]),
+        tile_images,
         tiles: [0, 1].map(|axis| Divisor::new(extents[axis].div_ceil(tile[axis]))),
         patch_width: divisor(sides[0]),
-        patch_pixels: (sides[0] * sides[1]) as u32,
+        patch_height: divisor(sides[1]),
+        patch_pixels: patch_pixels as u32,
         pixel_pitch: (sized.pixel_quads.get() + padding) * Patch::QUAD_BYTES,
         ..sized
     };
-    (0..=sized.pixel_quads.get().min(4)).map(with_padding).min_by_key(bank_conflicts)
+    let has_chunks = |params: &Patch| params.pixel_pitch.is_multiple_of(2 * Patch::QUAD_BYTES);
+    let paddings = (0..=sized.pixel_quads.get().min(4)).map(with_padding);
+    let mut best = paddings.min_by_key(|params| (bank_conflicts(params), !has_chunks(params)))?;
+    if !has_chunks(&best) {
+        best.copy_quads[0] = best.copy_quads[0].min(1);
+    }
+    Some(best)
 }
 
 /// How many different quads share a bank, at worst, in the first load of half a warp.

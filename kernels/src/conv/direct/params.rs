@@ -42,19 +42,23 @@ impl Depthwise {
     }
 }
 
-/// A block has 32 filters of a rectangle of pixels. It keeps their weights in shared memory, with
-/// the patch of the input that they see. Both are made of quads, four channels of one group, with
-/// zeros after a group's last channel.
+/// A block has 32 filters of a rectangle of pixels, or of a few small images. It keeps their weights
+/// in shared memory, with the patch of the input that they see. Both are made of quads, four
+/// channels of one group, with zeros after a group's last channel.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Patch {
     /// `per_tap` are a group's quads, and `steps` take four quads each.
     pub common: Params,
     pub tile_width: Divisor,
-    pub tile_height: u32,
+    pub tile_height: Divisor,
+    pub tile_images: u32,
+    pub images: u32,
     /// In an image.
     pub tiles: [Divisor; 2],
     pub patch_width: Divisor,
+    pub patch_height: Divisor,
+    /// Of all its images.
     pub patch_pixels: u32,
     /// Those of a pixel's quads that the block loads, and those of a filter.
     pub pixel_quads: Divisor,
@@ -65,6 +69,10 @@ pub struct Patch {
     pub taps: u32,
     /// The most groups that eight filters belong to.
     pub passes: u32,
+    /// The quads that one copy takes, of the input and of the weights: 1 or 2 if all are whole and
+    /// aligned, and else 0.
+    pub copy_quads: [u32; 2],
+    pub unused: u32,
 }
 
 /// A quad to load.
@@ -108,23 +116,44 @@ impl Patch {
         let (tile, across) = self.common.filter_tiles.div_rem(block);
         let (rest, column) = self.tiles[0].div_rem(tile);
         let (image, row) = self.tiles[1].div_rem(rest);
-        ([column * self.tile_width.get(), row * self.tile_height, image], across * Self::FILTERS)
+        (
+            [
+                column * self.tile_width.get(),
+                row * self.tile_height.get(),
+                image * self.tile_images,
+            ],
+            across * Self::FILTERS,
+        )
+    }
+
+    #[inline(always)]
+    pub fn tile_pixels(&self) -> u32 {
+        self.tile_width.get() * self.tile_height.get() * self.tile_images
+    }
+
+    /// The x, y and image of a `row` of the tile.
+    #[inline(always)]
+    fn in_tile(&self, row: u32) -> [u32; 3] {
+        let (rest, across) = self.tile_width.div_rem(row);
+        let (image, down) = self.tile_height.div_rem(rest);
+        [across, down, image]
     }
 
     /// The output pixel in a `row` of the tile at `corner`, or else one that does not exist.
     #[inline(always)]
     pub fn pixel(&self, corner: [u32; 3], row: u32) -> u32 {
-        let ((down, across), output) = (self.tile_width.div_rem(row), &self.common.output);
-        let pixel = output.pixel_at([corner[0] + across, corner[1] + down, corner[2]]);
-        if down < self.tile_height { pixel } else { output.pixels }
+        let (place, output) = (self.in_tile(row), &self.common.output);
+        let pixel = output.pixel_at([0, 1, 2].map(|axis| corner[axis] + place[axis]));
+        if row < self.tile_pixels() { pixel } else { output.pixels }
     }
 
     /// Where in the patch the window of a `row` of the tile starts.
     #[inline(always)]
     pub fn window(&self, row: u32) -> u32 {
-        let ((down, across), stride) = (self.tile_width.div_rem(row), self.common.stride);
-        let down = down.min(self.tile_height - 1);
-        (down * stride[1] * self.patch_width.get() + across * stride[0]) * self.pixel_pitch
+        let ([across, down, image], stride) =
+            (self.in_tile(row.min(self.tile_pixels() - 1)), self.common.stride);
+        let patch_row = image * self.patch_height.get() + down * stride[1];
+        (patch_row * self.patch_width.get() + across * stride[0]) * self.pixel_pitch
     }
 
     /// How far into a window a filter's `quad` lies.
@@ -143,35 +172,45 @@ impl Patch {
         if exists { (self.common.group_channels - 4 * in_tap).min(4) } else { 0 }
     }
 
-    /// The patch's quad of this `index`, for the tile at `corner`.
+    /// The patch's quad of this `index`, for the tile at `corner`. If quads are `WHOLE`, those of a
+    /// pixel lie as they do in the input.
     #[inline(always)]
-    pub fn input_quad(&self, corner: [u32; 3], first_group: u32, index: u32) -> Quad {
+    pub fn input_quad<const WHOLE: bool>(
+        &self,
+        corner: [u32; 3],
+        first_group: u32,
+        index: u32,
+    ) -> Quad {
         let Params { size: [width, height], channels, group_channels, .. } = self.common;
         let (pixel, in_pixel) = self.pixel_quads.div_rem(index);
-        let ((down, across), (group, in_tap)) =
-            (self.patch_width.div_rem(pixel), self.common.per_tap.div_rem(in_pixel));
+        let (rest, across) = self.patch_width.div_rem(pixel);
+        let (later, down) = self.patch_height.div_rem(rest);
+        let (group, in_tap) =
+            if WHOLE { (0, in_pixel) } else { self.common.per_tap.div_rem(in_pixel) };
         let [x, y, image] = self.common.window_at(corner);
-        let (x, y) = (x.wrapping_add(across), y.wrapping_add(down));
+        let (x, y, image) = (x.wrapping_add(across), y.wrapping_add(down), image + later);
         let channel = (first_group + group) * group_channels + 4 * in_tap;
         let from = (image * height).wrapping_add(y).wrapping_mul(width).wrapping_add(x);
+        let exists = (x < width) & (y < height) & (image < self.images) & (channel < channels);
         Quad {
             offset: self.patch() + pixel * self.pixel_pitch + in_pixel * Self::QUAD_BYTES,
             element: u64::from(from) * u64::from(channels) + u64::from(channel),
-            count: self.quad_count(in_tap, (x < width) & (y < height) & (channel < channels)),
+            count: self.quad_count(if WHOLE { 0 } else { in_tap }, exists),
         }
     }
 
-    /// The weights' quad of this `index`.
+    /// The weights' quad of this `index`. If quads are `WHOLE`, a filter's lie as they do in the weights.
     #[inline(always)]
-    pub fn weight_quad(&self, first_filter: u32, index: u32) -> Quad {
+    pub fn weight_quad<const WHOLE: bool>(&self, first_filter: u32, index: u32) -> Quad {
         let (row, quad) = self.filter_quads.div_rem(index);
         let ((tap, in_tap), filter) = (self.common.per_tap.div_rem(quad), first_filter + row);
-        let in_filter = tap * self.common.group_channels + 4 * in_tap;
+        let in_filter =
+            if WHOLE { 4 * quad } else { tap * self.common.group_channels + 4 * in_tap };
+        let exists = (in_filter < self.common.depth) & (filter < self.common.output.filters);
         Quad {
             offset: Self::WEIGHTS + row * self.filter_pitch + quad * Self::QUAD_BYTES,
             element: u64::from(filter) * u64::from(self.common.depth) + u64::from(in_filter),
-            count: self
-                .quad_count(in_tap, (tap < self.taps) & (filter < self.common.output.filters)),
+            count: self.quad_count(if WHOLE { 0 } else { in_tap }, exists),
         }
     }
 }

@@ -39,23 +39,28 @@ pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tab
         pdl::follow_earlier_kernels();
 
         // 2. Load the patch and the weights.
-        let is_vectorised = common.is_vectorised != 0;
-        let quads = [
-            params.patch_pixels * params.pixel_quads.get(),
-            Patch::FILTERS * params.filter_quads.get(),
-        ];
-        load(common.input, quads[0], is_vectorised, |index| {
-            params.input_quad(corner, group_of(0), index)
-        });
-        load(common.weights, quads[1], is_vectorised, |index| {
-            params.weight_quad(first_filter, index)
-        });
+        let quads = params.patch_pixels * params.pixel_quads.get();
+        match params.copy_quads[0] {
+            0 => gather(common.input, quads, |at| {
+                params.input_quad::<false>(corner, group_of(0), at)
+            }),
+            each => copy(common.input, quads, each, |at| {
+                params.input_quad::<true>(corner, group_of(0), at)
+            }),
+        }
+        let quads = Patch::FILTERS * params.filter_quads.get();
+        match params.copy_quads[1] {
+            0 => gather(common.weights, quads, |at| params.weight_quad::<false>(first_filter, at)),
+            each => {
+                copy(common.weights, quads, each, |at| params.weight_quad::<true>(first_filter, at))
+            }
+        }
         shared::commit_copies();
         shared::wait_for_copies::<0>();
         thread::sync_threads();
 
         let mut first_row = warp * Patch::WARP_PIXELS;
-        while first_row < params.tile_width.get() * params.tile_height {
+        while first_row < params.tile_pixels() {
             // 3. Main loop. Where eight filters are of several groups, each group has a pass.
             let windows: [u32; 4] = array::from_fn(|part| {
                 base + params.patch() + params.window(first_row + 8 * part as u32 + lane / 4)
@@ -93,18 +98,36 @@ pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tab
     }
 }
 
+/// Starts to copy the quads, `each` at a time.
+///
 /// # Safety
-/// The quads' elements are in `tensor`, whole and aligned if `is_vectorised`.
+/// They are whole, and each that many are adjacent and aligned, in `tensor` and in shared memory.
 #[inline(always)]
-unsafe fn load(tensor: u64, quads: u32, is_vectorised: bool, quad_at: impl Fn(u32) -> Quad) {
+unsafe fn copy(tensor: u64, quads: u32, each: u32, quad_at: impl Fn(u32) -> Quad) {
+    let mut index = each * thread::thread_idx_x();
+    while index < quads {
+        let Quad { offset, element, count } = quad_at(index);
+        let (to, from) = (shared::base() + offset, tensor + 2 * element);
+        // SAFETY: the same contract, and each quad has one thread.
+        unsafe {
+            match each {
+                1 => shared::copy_half_chunk(to, from, count != 0),
+                _ => shared::copy_chunk(to, from, count != 0),
+            }
+        }
+        index += each * THREADS;
+    }
+}
+
+/// Loads the quads element by element.
+///
+/// # Safety
+/// Their elements are in `tensor`.
+#[inline(always)]
+unsafe fn gather(tensor: u64, quads: u32, quad_at: impl Fn(u32) -> Quad) {
     let mut index = thread::thread_idx_x();
     // SAFETY: the same contract, and each quad has one thread.
     unsafe {
-        while is_vectorised && index < quads {
-            let Quad { offset, element, count } = quad_at(index);
-            shared::copy_half_chunk(shared::base() + offset, tensor + 2 * element, count != 0);
-            index += THREADS;
-        }
         while index < quads {
             let exists = |next: usize| index + next as u32 * THREADS < quads;
             let gathered: [(u32, [u32; 4]); BATCH] = array::from_fn(|next| {
