@@ -213,7 +213,7 @@ impl<const BF16: bool, const ROWS: u32, const S: usize, const O: usize, const DI
         if !params.is_dense() {
             return window_bits(params, work, first_row, key);
         }
-        let first = params.packed.bits_at(&work, key / MASK_KEYS, first_row) + u64::from(4 * lane);
+        let first = params.packed.bits_at(work, key / MASK_KEYS, first_row) + u64::from(4 * lane);
         // SAFETY: the packed mask has whole work tiles.
         [0, 128].map(
             |offset| unsafe { memory::load::<32>(first + offset, true) } >> (key % MASK_KEYS / 4),

@@ -58,10 +58,15 @@ impl Pipeline {
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        // The first test tells the compiler that a single stage takes no register.
-        let wraps = (self.stages == 1) | (self.stage + 1 == self.stages);
+        let wraps = self.stage + 1 == self.stages;
         self.stage = if wraps { 0 } else { self.stage + 1 };
         self.parity ^= wraps as u32;
+    }
+
+    /// [`advance`](Self::advance) for a pipeline of one stage, which then takes no register.
+    #[inline(always)]
+    pub fn advance_phase(&mut self) {
+        self.parity ^= 1;
     }
 
     /// Its stage and phase as one number, for [`resume`](Self::resume).

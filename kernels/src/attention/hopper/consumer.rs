@@ -187,7 +187,7 @@ impl<
 
             // 6. Release Q, and do the last tile's O += P V.
             self.queries.release();
-            self.queries.advance();
+            self.queries.advance_phase();
             self.start_output(out, &weights);
             self.finish_output(out);
             scales

@@ -21,8 +21,6 @@ use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::float::{fma, tanh, unpack, unpack_pair};
 use crate::cuda::{memory, mma, named_barrier, shared, tma, warp, wgmma};
 
-/// Rows of a bias from which a lane loads an element before it uses the first.
-const ROWS_AT_ONCE: u32 = WARP_ROWS / 2;
 const SIGNS: u32 = 0x8000_8000;
 
 impl<
@@ -34,6 +32,10 @@ impl<
     const DIM: u32,
 > Block<'_, BF16, GATHERS, ROWS, S, O, DIM>
 {
+    /// Rows of a bias from which a lane loads an element before it uses the first. The largest
+    /// heads leave it fewer registers.
+    const ROWS_AT_ONCE: u32 = if O > 64 { 4 } else { 8 };
+
     /// What each row's scores are multiplied by first: before their tanh, under a soft cap.
     #[inline(always)]
     pub(super) fn first_scales(&self) -> [f32; 2] {
@@ -191,6 +193,10 @@ impl<
             let rows = if key < work.keys { work.queries.saturating_sub(first_row) } else { 0 };
             let mut next = bias.at([work.batch, work.head, first_row, key]);
             let mut load = |row: usize, is_f32: bool| {
+                // An array's length cannot follow the head size, so its last rows may be unused.
+                if row as u32 >= Self::ROWS_AT_ONCE {
+                    return 0;
+                }
                 let (address, exists) = (next, (row as u32) < rows);
                 next += bias.row;
                 // SAFETY: the module's contract, and the bias has an element for each query and key.
@@ -202,20 +208,21 @@ impl<
                     }
                 }
             };
-            let values: [u32; ROWS_AT_ONCE as usize] = match bias.element_bytes {
+            let values: [u32; 8] = match bias.element_bytes {
                 4 => array::from_fn(|row| load(row, true)),
                 _ => array::from_fn(|row| load(row, false))
                     .map(|half| unpack(bias.is_bf16 != 0, half).to_bits()),
             };
-            for row in 0..ROWS_AT_ONCE {
+            for row in 0..Self::ROWS_AT_ONCE {
                 // SAFETY: the module's contract, and all of the warp has read what lay there.
                 unsafe { shared::store_u32(place(top + row, column), values[row as usize]) };
             }
         };
         let mut add_half = |half: usize| {
-            rolled(2 * S as u32 / WARP_LANES, |round| {
-                let column = round / 2 * WARP_LANES + warp::opaque_lane();
-                stage(round % 2 * ROWS_AT_ONCE, key + (half * S) as u32 + column, column);
+            let bands = WARP_ROWS / Self::ROWS_AT_ONCE;
+            rolled(bands * S as u32 / WARP_LANES, |round| {
+                let column = round / bands * WARP_LANES + warp::opaque_lane();
+                stage(round % bands * Self::ROWS_AT_ONCE, key + (half * S) as u32 + column, column);
             });
             // SAFETY: the module's contract; the warp's barriers part these loads from its stores.
             unsafe {

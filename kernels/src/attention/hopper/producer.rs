@@ -254,7 +254,7 @@ impl<
             self.load_tile(tile, 2, work, place, arrival.full());
             if needs_cleaning {
                 self.cleaning.wait_until_full();
-                self.cleaning.advance();
+                self.cleaning.advance_phase();
                 clean(shared::base() + tile, [Self::KEYS, Self::VALUE_ATOMS], key, used, (0, 1));
                 tma::fence();
                 warp::sync();
@@ -296,7 +296,7 @@ impl<
             }
             warp::sync();
         }
-        self.queries.advance();
+        self.queries.advance_phase();
     }
 
     /// The consumers need the verdict only in their epilogue, so its loads delay nothing.
