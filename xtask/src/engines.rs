@@ -18,7 +18,7 @@ const IMPORTS: &str = "aiofiles==25.1.0 aiohttp==3.14.5 blake3==1.0.12 cachetool
 /// These would bring a PyTorch of their own.
 const BARE_IMPORTS: &str =
     "apache-tvm-ffi==0.1.11 compressed-tensors==0.20.1 triton==3.6.0 --no-deps";
-const TRANSFORMERS: &str = "transformers==5.27.1";
+const TRANSFORMERS: &str = "transformers==5.27.1 huggingface_hub==2.8.0";
 
 const VLLM_TESTS: &str = "tests/engines/test_vllm.py tests/engines/test_vllm_engine.py";
 const SGLANG_TESTS: &str = "tests/engines/test_sglang.py tests/engines/test_sglang_packed.py";
@@ -30,14 +30,14 @@ const SUITES: [(&str, &str); 8] = [
     ("vllm==0.35.0 --no-deps", VLLM_TESTS),
     ("vllm==0.36.0 --no-deps", VLLM_TESTS),
     (TRANSFORMERS, TRANSFORMERS_TESTS),
-    ("transformers==5.17.0", TRANSFORMERS_TESTS),
+    ("transformers==5.17.0 huggingface_hub==1.33.0", TRANSFORMERS_TESTS),
     ("sglang==1.0.1 --no-deps", SGLANG_TESTS),
     ("lmcache==0.5.7.post1 --no-deps", "tests/engines/test_lmcache.py"),
     ("nixl==1.5.2 nixl-cu13==1.5.2 --no-deps", "tests/engines/test_ranks.py"),
 ];
 
-/// The folders that a suite imports from. transformers takes the newest NumPy, which numba may
-/// refuse, so the one that came with numba is found first.
+/// The folders that a suite imports from. Under a Python that has no lock file, transformers takes
+/// the newest NumPy, which numba may refuse. So the one that came with numba is found first.
 fn folders(engine: &str) -> Result<Vec<PathBuf>> {
     [engine, IMPORTS, TRANSFORMERS, BARE_IMPORTS].into_iter().map(tools::pip_install).collect()
 }
