@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Measures everything in docs/performance.md, and leaves each command's output in a folder.
+# Measures everything in docs/performance, and leaves each command's output in a folder.
 #
 #   bench/figures.sh reference.so cub.so FOLDER
 #
-# It needs `cargo xtask dist`, that wheel installed beside PyTorch, the engines, FlashInfer and
+# It needs `cargo xtask dist`, that wheel installed beside PyTorch, the engines, FlashInfer, CuPy and
 # matplotlib, and ncu.
 set -uo pipefail
 reference=$(realpath "${1:?the reference library}") cub=$(realpath "${2:?the CUB library}")
@@ -39,7 +39,7 @@ measure pitched-sweep $bench pitched --sweep --warmup 1 --iters 7
 measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex,neighbours --iters 3
 measure planning $bench transfer --job planning --iters 201
 for script in ranks pools neighbours graph_slowdown by_layer stalls call_cost write cliffs sweep \
-    vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
+    prefill_features ceilings vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
     measure $script python3 bench/peers/$script.py
 done
 for model in HuggingFaceTB/SmolLM2-{135,360}M-Instruct openai-community/gpt2 EleutherAI/pythia-160m; do

@@ -1,12 +1,13 @@
-"""The cost of a small transfer from Python. `bench transfer --job planning` is Rust's."""
+"""The cost of a call from Python. `bench transfer --job planning` is Rust's."""
 
 import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from caches import PAGE_TOKENS, Llama, seconds
+from caches import PAGE_TOKENS, Llama, seconds, vllm_layer
 
 import kvferry
 
@@ -31,7 +32,52 @@ def to_completion(candidates: dict[str, Callable[[], object]]) -> dict[str, floa
     return {name: 1e6 * taken for name, taken in zip(candidates, times, strict=True)}
 
 
-def main() -> None:
+def normal(*shape: int) -> Any:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+def eager() -> None:
+    """Work so small that the host is what takes the time."""
+    functional = torch.nn.functional
+    q, one, k = normal(1, 8, 128, 128), normal(1, 8, 1, 128), normal(1, 8, 2048, 128)
+    x, w = normal(1, 64, 32, 32), normal(64, 64, 3, 3)
+    last = [each.contiguous(memory_format=torch.channels_last) for each in (x, w)]
+    pool = kvferry.Pool([vllm_layer(64, 8, 128)], kvferry.order.VLLM_LBNHC)
+    rows, new, slots = normal(1024, 8, 128), normal(16, 8, 128), torch.arange(16, device="cuda")
+    cases: dict[str, tuple[Any, tuple[Any, ...], Any, tuple[Any, ...]]] = {
+        "Prefill": (
+            functional.scaled_dot_product_attention,
+            (q, q, q),
+            kvferry.attention,
+            (q, q, q),
+        ),
+        "Decode": (
+            functional.scaled_dot_product_attention,
+            (one, k, k),
+            kvferry.attention,
+            (one, k, k),
+        ),
+        "conv2d, channels_last": (functional.conv2d, (*last,), kvferry.conv2d, (*last,)),
+        "conv2d, contiguous": (functional.conv2d, (x, w), kvferry.conv2d, (x, w)),
+        "write, against index_copy_": (
+            rows.index_copy_,
+            (0, slots, new),
+            kvferry.write,
+            (pool, 0, new, new, slots),
+        ),
+    }
+    print("| Eager call | PyTorch, us | kvferry, us | Ratio |")
+    for name, (theirs, their_arguments, ours, our_arguments) in cases.items():
+        first, second = microseconds(
+            {
+                "theirs": functools.partial(theirs, *their_arguments),
+                "ours": functools.partial(ours, *our_arguments),
+            }
+        ).values()
+        print(f"| {name} | {first:.1f} | {second:.1f} | {first / second:.2f} |")
+
+
+def transfers() -> None:
     llama = Llama(1024)
     print(f"{torch.cuda.get_device_name()}: microseconds, and those of Tensor.copy_ over them")
     for blocks in (1, 4, 16, 64):
@@ -57,4 +103,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    transfers()
+    eager()

@@ -71,9 +71,14 @@ def cases() -> Iterator[Case]:
         gpu = on_gpu(2, pages, 16, heads, 128).permute(1, 2, 0, 3, 4)
         name = f"One layer of a page-first pool, {heads} x 128"
         yield Case(name, gpu, layer, "block token kv head dim", pages)
-    gpu, swapped = on_gpu(16, pages, 16, 8, 128), on_gpu(16, pages, 8, 128, 16)
-    gpu, swapped = gpu.permute(1, 2, 0, 3, 4), swapped.permute(1, 4, 0, 2, 3)
-    yield Case("Token and dim swapped", gpu, swapped, "block token layer head dim", pages)
+    for name, layers, blocks, dim in (
+        ("Token and dim swapped", 16, pages, 128),
+        ("The same for 8,192 blocks of one layer", 1, 8192, 128),
+        ("The same with rows of 132 B", 16, pages, 66),
+    ):
+        gpu, swapped = on_gpu(layers, blocks, 16, 8, dim), on_gpu(layers, blocks, 8, dim, 16)
+        gpu, swapped = gpu.permute(1, 2, 0, 3, 4), swapped.permute(1, 4, 0, 2, 3)
+        yield Case(name, gpu, swapped, "block token layer head dim", blocks)
     for record in (656, 132):
         for page in (1, 16):
             sizes = (61, 2 * TOKENS // page, page, record // 2)

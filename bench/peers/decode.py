@@ -178,30 +178,8 @@ def mixed() -> None:
     print(f"256 sequences of 128 with no bound: {free:.0f} us, {free / bounded:.2f} of with one")
 
 
-def features() -> None:
-    for dim in (64, 128, 256):
-        q, (k, v), sinks = (
-            normal(2, HEADS, 4096, dim),
-            normal(2, 2, KV_HEADS, 4096, dim),
-            normal(HEADS),
-        )
-        fp8 = [each.to(torch.float8_e4m3fn) for each in (k, v)]
-
-        def ours(k: Any, v: Any, q: Any = q, **options: Any) -> Call:
-            return lambda: kvferry.attention(q, k, v, causal=True, **options)
-
-        calls = [ours(k, v), ours(k, v, softcap=50), ours(k, v, sinks=sinks), ours(*fp8)]
-        plain, *others = microseconds([*calls, ours(k, v, bias=normal(HEADS, 1, 4096))], 2)
-        shares = "softcap {:.2f}, sinks {:.2f}, FP8 {:.2f}, bias {:.2f}"
-        print(
-            f"Prefill, heads of {dim}: {plain:.0f} us;", shares.format(*(plain / x for x in others))
-        )
-
-
 if __name__ == "__main__":
-    sections = {
-        each.__name__: each for each in (grouped_queries, latent, mixed, features, flashinfer)
-    }
+    sections = {each.__name__: each for each in (grouped_queries, latent, mixed, flashinfer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "sections", nargs="*", help=f"some of {', '.join(sections)}; by default, all but the last"
