@@ -201,7 +201,7 @@ def conv2d(
     """
     is_unbatched = getattr(x, "ndim", 4) == 3
     arguments = {
-        "x": x[None] if is_unbatched else x,
+        "x": _as_batch(x) if is_unbatched else x,
         "w": w,
         "bias": bias,
         "stride": stride,
@@ -210,7 +210,7 @@ def conv2d(
         "groups": groups,
         "out_dtype": out_dtype,
         "relu": relu,
-        "out": out[None] if is_unbatched and out is not None else out,
+        "out": _as_batch(out) if is_unbatched else out,
         "portable": portable,
         "explain": explain,
         "stream": stream,
@@ -224,6 +224,10 @@ def conv2d(
     if not is_unbatched:
         return result
     return result[0] if out is None else out
+
+
+def _as_batch(image: Any) -> Any:
+    return None if image is None else image[None]
 
 
 def gives_channels_last(arguments: dict[str, Any]) -> bool:
