@@ -107,3 +107,17 @@ def test_a_lazy_view_is_refused():
     for lazy in values.conj(), values.conj().imag:
         with pytest.raises(TypeError, match="resolve_neg"):
             pool(lazy)
+
+
+def test_pytorch_may_be_blocked():
+    run_script(
+        """
+        import sys
+        sys.modules["torch"] = None
+        import numpy as np, kvferry
+        rows = np.arange(8, dtype=np.uint8).reshape(2, 4)
+        pool = kvferry.Pool(rows, "block dim")
+        kvferry.transfer(pool, pool, np.array([1]), [0])
+        assert rows[0].tolist() == [4, 5, 6, 7]
+        """
+    )

@@ -61,5 +61,5 @@ __all__ = [
 ]
 
 _atexit.register(_native.stop_releasing)
-if "torch" in _sys.modules:
+if _sys.modules.get("torch") is not None:
     from . import ops as ops
