@@ -203,8 +203,10 @@ fn every_rank_gets_each_of_its_heads_once() {
 #[test]
 fn the_manual_shows_just_the_rust_examples_that_are_run() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let text: String = pages
+    let text: String = walkdir::WalkDir::new(root.join("docs"))
+        .into_iter()
+        .map(|entry| entry.unwrap().into_path())
+        .filter(|path| path.extension().is_some_and(|extension| extension == "md"))
         .chain([root.join("README.md")])
         .map(|page| std::fs::read_to_string(page).unwrap())
         .collect();
