@@ -55,6 +55,17 @@ pub fn random_rows(device: &Device) {
     }
 }
 
+/// Such rows look like a transpose's elements, and some sides have them end to end.
+pub fn rows_of_one_element(device: &Device) {
+    for places in directions() {
+        for width in [1, 2, 4, 8] {
+            for [from, to] in [[1, 6], [6, 1], [3, 5]] {
+                check(device, places, [(16, from * width), (32, to * width)], width, 48);
+            }
+        }
+    }
+}
+
 pub fn more_rows_than_a_grid_side(device: &Device) {
     assert!(
         check(device, [Place::Pinned, Place::Device], [(0, 32), (16, 48)], 16, 70_000)

@@ -50,6 +50,10 @@ pub fn tiles(copy: &StridedCopy) -> Option<Tiles> {
         })
     };
     let levels = [innermost(0)?, innermost(1)?];
+    // Beside a staging buffer, one loop can be the innermost of both sides.
+    if levels[0] == levels[1] {
+        return None;
+    }
     let extents = levels.map(|level| copy.loops[level].extent);
     let aligned = TileShape {
         pitches: [0, 1].map(|of| copy.loops[levels[1 - of]].strides[of].bytes),
