@@ -22,6 +22,7 @@ pub fn attention(device: &Device) {
     let with_out = |out| new(SHAPE, [plain, plain, plain, out]);
     let pages = Tokens::paged(input.slice(..3 * 4096).unwrap(), 16, [2048, 64, 128]);
     let paged = || new(SHAPE, [plain, pages, pages, out]);
+    let has_wgmma = device.kernel_build() == Some("sm_90a");
     for (attention, complaint) in [
         (
             shaped(AttentionShape { dim: 584, ..SHAPE }),
@@ -42,7 +43,7 @@ pub fn attention(device: &Device) {
         ),
         (
             shaped(SHAPE).bias(input, Element::F32, [0; 4]).tile_rows(64),
-            "only the decode kernel adds a bias",
+            if has_wgmma { "must be one of [128]" } else { "only the decode kernel adds a bias" },
         ),
         (shaped(AttentionShape { dim: 20, ..SHAPE }), "head size 20, modulo 8, is 4"),
         (shaped(AttentionShape { kv_heads: 3, ..SHAPE }), "a multiple of the 3 KV heads"),
@@ -91,7 +92,7 @@ pub fn attention(device: &Device) {
     shaped(AttentionShape { batch: 0, ..SHAPE }).plan(device).unwrap().run().unwrap();
     arenas[1].assert_untouched();
 
-    let unit = if device.kernel_build() == Some("sm_90a") { "wgmma" } else { "mma.sync" };
+    let unit = if has_wgmma { "wgmma" } else { "mma.sync" };
     let plan =
         paged().block_table([0, -1]).key_lengths([16, 0]).tile_rows(64).plan(device).unwrap();
     assert!(plan.to_string().contains(unit), "{plan}");
