@@ -1,6 +1,8 @@
 //! `kvferry.conv2d`.
 
-use kvferry::{Conv2d, ConvShape, Device, Layout, Options, Plan, Pool, Shape, transfer};
+use std::array::from_fn;
+
+use kvferry::{Conv2d, ConvShape, Device, Options, Plan};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -114,18 +116,10 @@ fn pair(name: &str, given: Object) -> PyResult<[usize; 2]> {
     }
 }
 
-/// Between two arrays of the same four extents and type. Each is a pool, with an image for a block.
+/// Between two arrays of the same four extents and type.
 fn copy(device: &Device, src: &Tensor, dst: &Tensor) -> kvferry::Result<Plan<'static>> {
-    let [blocks, dim, tokens, heads] = [0, 1, 2, 3].map(|axis| src.extents[axis]);
-    let element_bytes = src.element.bytes();
-    let shape = Shape { blocks, layers: 1, kv: 1, tokens, heads, dim, element_bytes };
-    let pool = |tensor: &Tensor| {
-        let strides = [0, 1, 2, 3].map(|axis| (tensor.strides[axis] * element_bytes) as isize);
-        Pool::new(
-            device,
-            Layout::strided(shape, "block dim token head", &strides)?,
-            [tensor.memory],
-        )
-    };
-    transfer(&pool(src)?, &pool(dst)?, 0..blocks, 0..blocks).plan(&Options::new())
+    let (extents, element_bytes) = (from_fn(|axis| src.extents[axis]), src.element.bytes());
+    let [src, dst] = [src, dst]
+        .map(|tensor| (tensor.memory, from_fn(|axis| tensor.strides[axis] * element_bytes)));
+    device.plan_array_copy(src, dst, extents, element_bytes, &Options::new())
 }

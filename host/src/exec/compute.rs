@@ -155,7 +155,11 @@ pub fn span(axes: &[(usize, usize)], run: usize) -> u128 {
 }
 
 /// Fails unless each stride steps over all the axes with smaller ones.
-pub fn check_no_self_overlap(name: &str, mut axes: [(usize, usize); 3], run: usize) -> Result<()> {
+pub fn check_no_self_overlap<const AXES: usize>(
+    name: &str,
+    mut axes: [(usize, usize); AXES],
+    run: usize,
+) -> Result<()> {
     if span(&axes, run) == 0 {
         return Ok(());
     }

@@ -1,4 +1,6 @@
-//! Copies of equally spaced rows.
+//! Copies of equally spaced rows, along one axis or several.
+
+use std::array::from_fn;
 
 use super::bind::bind;
 use super::jobs::strided::Strided;
@@ -6,6 +8,7 @@ use super::jobs::strided::copy::{CopySide, Loop, Stride, StridedCopy};
 use crate::device::location::Location;
 use crate::device::pointer_info::PointerInfo;
 use crate::error::check_range;
+use crate::exec::compute::{check_no_self_overlap, span};
 use crate::types::ranges::intersect;
 use crate::{Device, Error, Memory, Options, Plan, Result, Side};
 
@@ -30,16 +33,75 @@ impl Device {
         rows: usize,
         options: &Options,
     ) -> Result<Plan<'a>> {
-        let (src, dst) = ((src.0.into(), src.1), (dst.0.into(), dst.1));
-        dst.0.check_writable("the destination")?;
-        let (src_location, src_side) = self.place_rows(Side::Source, src, width, rows)?;
-        let (dst_location, dst_side) = self.place_rows(Side::Destination, dst, width, rows)?;
+        let place = |side, memory: Memory<'a>, pitch: usize| {
+            check_range(format_args!("the {side}'s pitch"), pitch, width, isize::MAX as usize)?;
+            let span = match (width, rows) {
+                (0, _) | (_, 0) => Some(0),
+                _ => pitch.checked_mul(rows - 1).and_then(|reach| reach.checked_add(width)),
+            };
+            let overflow = || Error::overflow(format_args!("{rows} rows at a pitch of {pitch}"));
+            first_bytes(side, memory, span.ok_or_else(overflow)? as u128)
+        };
+        let sides = [
+            place(Side::Source, src.0.into(), src.1)?,
+            place(Side::Destination, dst.0.into(), dst.1)?,
+        ];
+        self.plan_loops(sides, &[(rows, [src.1, dst.1])], width, options)
+    }
+
+    /// Plans a copy between two arrays of these `extents`, each with its strides in bytes. Pools
+    /// can do the same, but take longer to make than an eager convolution takes to call.
+    #[doc(hidden)]
+    pub fn plan_array_copy<'a>(
+        &self,
+        src: (Memory<'a>, [usize; 4]),
+        dst: (Memory<'a>, [usize; 4]),
+        extents: [usize; 4],
+        element_bytes: usize,
+        options: &Options,
+    ) -> Result<Plan<'a>> {
+        let axes = |strides: [usize; 4]| from_fn(|axis| (extents[axis], strides[axis]));
+        let [from, to]: [[_; 4]; 2] = [axes(src.1), axes(dst.1)];
+        check_no_self_overlap("the destination", to, element_bytes)?;
+        let sides = [
+            first_bytes(Side::Source, src.0, span(&from, element_bytes))?,
+            first_bytes(Side::Destination, dst.0, span(&to, element_bytes))?,
+        ];
+        let loops: [_; 4] = from_fn(|axis| (extents[axis], [src.1[axis], dst.1[axis]]));
+        self.plan_loops(sides, &loops, element_bytes, options)
+    }
+
+    /// Each loop is an extent and two strides. Each of `sides` ends with its last run, and no two
+    /// runs of the destination overlap.
+    fn plan_loops<'a>(
+        &self,
+        sides: [Memory<'a>; 2],
+        loops: &[(usize, [usize; 2])],
+        run_bytes: usize,
+        options: &Options,
+    ) -> Result<Plan<'a>> {
+        sides[Side::Destination].check_writable("the destination")?;
+        let place = |side: Side| {
+            let axes =
+                loops.iter().map(move |(extent, strides)| (*extent as u64, strides[side] as u64));
+            let (location, bases) = Location::of(
+                PointerInfo::across_gpus(self.context()),
+                &[sides[side]],
+                |_| format!("the {side}"),
+                |_| axes.clone().chain([(run_bytes as u64, 1)]).collect(),
+            )?;
+            Result::Ok((location, CopySide::at(bases[0], sides[side].len() as u64)))
+        };
+        let (src_location, src_side) = place(Side::Source)?;
+        let (dst_location, dst_side) = place(Side::Destination)?;
 
         let (may_overlap, mut copies) = (intersect(&src_side.span, &dst_side.span), Vec::new());
         if !src_side.span.is_empty() {
-            let strides = [src.1, dst.1].map(|pitch| Stride::of_bytes(pitch as i64));
-            let loops = vec![Loop { extent: rows as u64, strides }];
-            copies.push(StridedCopy::new(loops, None, width as u64, [src_side, dst_side])?);
+            let loops = Vec::from_iter(loops.iter().map(|&(extent, strides)| Loop {
+                extent: extent as u64,
+                strides: strides.map(|stride| Stride::of_bytes(stride as i64)),
+            }));
+            copies.push(StridedCopy::new(loops, None, run_bytes as u64, [src_side, dst_side])?);
         }
         let job = Strided::new(copies, [src_location.kinds, dst_location.kinds]);
         if may_overlap {
@@ -47,34 +109,10 @@ impl Device {
         }
         bind(self, job, [src_location, dst_location].into(), options)
     }
+}
 
-    fn place_rows(
-        &self,
-        side: Side,
-        (memory, pitch): (Memory, usize),
-        width: usize,
-        rows: usize,
-    ) -> Result<(Location, CopySide)> {
-        check_range(format_args!("the {side}'s pitch"), pitch, width, isize::MAX as usize)?;
-        let span = match (width, rows) {
-            (0, _) | (_, 0) => Some(0),
-            _ => pitch.checked_mul(rows - 1).and_then(|reach| reach.checked_add(width)),
-        };
-        let span =
-            span.ok_or_else(|| Error::overflow(format_args!("{rows} rows at a pitch of {pitch}")))?;
-        check_range(
-            format_args!("the length of the {side}"),
-            memory.len(),
-            span,
-            isize::MAX as usize,
-        )?;
-        let axes = |_| vec![(rows as u64, pitch as u64), (width as u64, 1)];
-        let (location, bases) = Location::of(
-            PointerInfo::across_gpus(self.context()),
-            &[memory.slice(..span)?],
-            |_| format!("the {side}"),
-            axes,
-        )?;
-        Ok((location, CopySide::at(bases[0], span as u64)))
-    }
+fn first_bytes(side: Side, memory: Memory, bytes: u128) -> Result<Memory> {
+    let what = format_args!("the length of the {side}");
+    check_range(what, memory.len() as u128, bytes, isize::MAX as u128)?;
+    memory.slice(..bytes as usize)
 }

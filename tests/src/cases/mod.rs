@@ -85,7 +85,7 @@ pub fn all() -> Vec<Case> {
         writes: every_half_becomes_the_nearest_fp8, random_writes, a_graph_reads_its_slots_at_each_replay,
             bad_writes;
         pitched: random_rows, rows_of_one_element, more_rows_than_a_grid_side, pitch_of_2_gib,
-            rows_across_two_registrations, bad_rows;
+            rows_across_two_registrations, bad_rows, random_arrays, bad_arrays;
         bad_computations: attention, the_workspace_is_a_bit_for_each_element, conv;
         reserved: holes_between_layers, runs_cross_adjacent_mappings, a_pool_may_have_holes,
             pairs_and_tables_refuse_holes;

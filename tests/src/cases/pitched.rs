@@ -66,6 +66,63 @@ pub fn rows_of_one_element(device: &Device) {
     }
 }
 
+/// Each side has its axes in its own order, and the source may repeat one.
+pub fn random_arrays(device: &Device) {
+    let directions = Vec::from_iter(directions());
+    for (seed, mut random) in seeds(96) {
+        let element_bytes = 1 << random.u32(..3);
+        let extents = [&[0, 1, 2, 3][..], &[1, 3, 8, 16, 33], &[1, 2, 8], &[1, 3, 16]]
+            .map(|choices| *random.choice(choices).unwrap());
+        let mut sides = [(); 2].map(|()| {
+            let (mut order, mut strides, mut bytes) = ([0, 1, 2, 3], [0; 4], element_bytes);
+            random.shuffle(&mut order);
+            for axis in order {
+                strides[axis] = bytes * if random.u8(..6) == 0 { 2 } else { 1 };
+                bytes = strides[axis] * extents[axis].max(1);
+            }
+            (strides, bytes)
+        });
+        sides[0].0[random.usize(..4)] *= usize::from(random.u8(..4) != 0);
+        let piece = |number: usize| {
+            let index =
+                |axis: usize| number / extents[..axis].iter().product::<usize>() % extents[axis];
+            let [src, dst] =
+                sides.map(|(strides, _)| (0..4).map(|axis| index(axis) * strides[axis]).sum());
+            Piece { src, dst, bytes: element_bytes }
+        };
+        let places =
+            if random.bool() { [Place::Device; 2] } else { *random.choice(&directions).unwrap() };
+        let arrays = [0, 1].map(|side| Specimen::new(device, places[side], sides[side].1).unwrap());
+        let pieces = (0..extents.iter().product()).map(piece).collect();
+        let trial = Trial::new(&arrays[0], &arrays[1], pieces);
+        let [from, to] = [0, 1].map(|side| (arrays[side].memory(), sides[side].0));
+        let plan =
+            |options: &Options| device.plan_array_copy(from, to, extents, element_bytes, options);
+        check_routes(device, places, &trial, &Options::new(), seed, plan);
+    }
+}
+
+pub fn bad_arrays(device: &Device) {
+    let [a, b] = [(); 2].map(|()| Arena::new(device, Place::Device, 48));
+    let (from, to, packed) = (a.memory(), b.memory(), [24, 8, 4, 2]);
+    for (src, dst, complaint) in [
+        ((from, packed), (to, [24, 0, 4, 2]), "the destination, whose elements must not overlap"),
+        (
+            (from, [26, 8, 4, 2]),
+            (to, packed),
+            "the length of the source is 48, but must be from 50",
+        ),
+        ((from, packed), (to, [usize::MAX, 8, 4, 2]), "a stride of the destination"),
+        ((from, packed), (to.read_only(), packed), "the destination is read-only"),
+        ((from, packed), (from, [2, 4, 12, 24]), "overlaps"),
+    ] {
+        assert_refused(
+            device.plan_array_copy(src, dst, [2, 3, 2, 2], 2, &Options::new()),
+            complaint,
+        );
+    }
+}
+
 pub fn more_rows_than_a_grid_side(device: &Device) {
     assert!(
         check(device, [Place::Pinned, Place::Device], [(0, 32), (16, 48)], 16, 70_000)
