@@ -33,13 +33,15 @@ kvferry.transfer(kvferry.Pool(src, "block dim"), kvferry.Pool(dst, "block dim"),
 assert dst.tolist() == [[2, 3], [0, 1]]
 
 import ast, importlib.metadata, importlib.util, pathlib, sys
-package, engines = importlib.metadata.distribution("kvferry"), {"vllm", "sglang", "lmcache", "transformers"}
+package = importlib.metadata.distribution("kvferry")
+engines = {"vllm", "sglang", "lmcache", "transformers", "nixl"}
 assert set(package.metadata.get_all("Provides-Extra")) == engines and not engines & set(sys.modules)
 for engine in engines:
     assert importlib.util.find_spec(f"kvferry.integrations.{engine}")
 
 # No engine is installed here, and an adapter may import its engine, so each is only parsed.
-assert {entry.group for entry in package.entry_points} == {"sglang.srt.plugins", "lmcache.device_plugins"}
+groups = {"vllm.general_plugins", "sglang.srt.plugins", "lmcache.device_plugins"}
+assert {entry.group for entry in package.entry_points} == groups
 for entry in package.entry_points:
     source = pathlib.Path(importlib.util.find_spec(entry.module).origin).read_text()
     assert entry.attr in [getattr(node, "name", None) for node in ast.parse(source).body]
