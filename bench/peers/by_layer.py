@@ -9,17 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from caches import PAGE_TOKENS, Llama, seconds
+from caches import PAGE_TOKENS, Llama, normal, seconds
 
 import kvferry
 
 HEADS, DIM, HIDDEN, INNER = 16, 128, 8192, 7168
 # The inputs and outputs of the projections: attention's, and then the MLP's.
 MATMULS = [(HIDDEN, 20 * DIM), (HEADS * DIM, HIDDEN), (HIDDEN, 2 * INNER), (INNER, HIDDEN)]
-
-
-def normal(*shape: int) -> Any:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 class Model:

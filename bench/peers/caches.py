@@ -14,9 +14,12 @@ PAGE_TOKENS = 16
 RANDOM = np.random.default_rng(0)
 
 
+def normal(*shape: int) -> Any:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
 def vllm_layer(blocks: int, heads: int, dim: int) -> Any:
-    values = torch.randn(blocks, PAGE_TOKENS, heads, 2 * dim, dtype=torch.bfloat16, device="cuda")
-    return values.transpose(1, 2)
+    return normal(blocks, PAGE_TOKENS, heads, 2 * dim).transpose(1, 2)
 
 
 def scattered(count: int, room: int) -> Any:

@@ -4,10 +4,9 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from caches import PAGE_TOKENS, Llama, seconds, vllm_layer
+from caches import PAGE_TOKENS, Llama, normal, seconds, vllm_layer
 
 import kvferry
 
@@ -32,10 +31,6 @@ def to_completion(candidates: dict[str, Callable[[], object]]) -> dict[str, floa
     return {name: 1e6 * taken for name, taken in zip(candidates, times, strict=True)}
 
 
-def normal(*shape: int) -> Any:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
 def eager() -> None:
     """Work so small that the host is what takes the time."""
     functional = torch.nn.functional
@@ -44,36 +39,20 @@ def eager() -> None:
     last = [each.contiguous(memory_format=torch.channels_last) for each in (x, w)]
     pool = kvferry.Pool([vllm_layer(64, 8, 128)], kvferry.order.VLLM_LBNHC)
     rows, new, slots = normal(1024, 8, 128), normal(16, 8, 128), torch.arange(16, device="cuda")
-    cases: dict[str, tuple[Any, tuple[Any, ...], Any, tuple[Any, ...]]] = {
-        "Prefill": (
-            functional.scaled_dot_product_attention,
-            (q, q, q),
-            kvferry.attention,
-            (q, q, q),
-        ),
-        "Decode": (
-            functional.scaled_dot_product_attention,
-            (one, k, k),
-            kvferry.attention,
-            (one, k, k),
-        ),
-        "conv2d, channels_last": (functional.conv2d, (*last,), kvferry.conv2d, (*last,)),
-        "conv2d, contiguous": (functional.conv2d, (x, w), kvferry.conv2d, (x, w)),
+    sdpa, call = functional.scaled_dot_product_attention, functools.partial
+    cases = {
+        "Prefill": (call(sdpa, q, q, q), call(kvferry.attention, q, q, q)),
+        "Decode": (call(sdpa, one, k, k), call(kvferry.attention, one, k, k)),
+        "conv2d, channels_last": (call(functional.conv2d, *last), call(kvferry.conv2d, *last)),
+        "conv2d, contiguous": (call(functional.conv2d, x, w), call(kvferry.conv2d, x, w)),
         "write, against index_copy_": (
-            rows.index_copy_,
-            (0, slots, new),
-            kvferry.write,
-            (pool, 0, new, new, slots),
+            call(rows.index_copy_, 0, slots, new),
+            call(kvferry.write, pool, 0, new, new, slots),
         ),
     }
     print("| Eager call | PyTorch, us | kvferry, us | Ratio |")
-    for name, (theirs, their_arguments, ours, our_arguments) in cases.items():
-        first, second = microseconds(
-            {
-                "theirs": functools.partial(theirs, *their_arguments),
-                "ours": functools.partial(ours, *our_arguments),
-            }
-        ).values()
+    for name, (theirs, ours) in cases.items():
+        first, second = microseconds({"theirs": theirs, "ours": ours}).values()
         print(f"| {name} | {first:.1f} | {second:.1f} | {first / second:.2f} |")
 
 

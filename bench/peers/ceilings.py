@@ -8,18 +8,8 @@ from typing import Any
 
 import cupy
 import torch
-from decode import (
-    BATCHES,
-    DIM,
-    HEADS,
-    KV_HEADS,
-    Call,
-    copies_for,
-    in_turn,
-    integers,
-    normal,
-    scatter,
-)
+from caches import normal
+from decode import BATCHES, DIM, HEADS, KV_HEADS, Call, copies_for, in_turn, integers, scatter
 from graph_timing import microseconds
 
 import kvferry

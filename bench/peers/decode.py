@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from caches import normal
 from graph_timing import microseconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -19,10 +20,6 @@ import kvferry
 HEADS, KV_HEADS, DIM = 32, 8, 128
 BATCHES = [(1, 4096), (1, 32768), (1, 131072), (16, 4096), (16, 32768), (128, 4096)]
 Call = Callable[[], Any]
-
-
-def normal(*shape: int) -> Any:
-    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
 
 
 def integers(values: Any) -> Any:

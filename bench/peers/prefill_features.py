@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from decode import HEADS, KV_HEADS, Call, check, normal, scatter
+from caches import normal
+from decode import HEADS, KV_HEADS, Call, check, scatter
 from graph_timing import microseconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
