@@ -40,5 +40,7 @@ impl Helper {
 #[pyfunction]
 pub fn imported<'py>(name: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
     static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-    MODULES.import(name.py(), "sys", "modules")?.get_item(name)
+    let entry = MODULES.import(name.py(), "sys", "modules")?.get_item(name)?;
+    // A program blocks an import by setting its entry to None.
+    Ok(entry.filter(|module| !module.is_none()))
 }

@@ -36,9 +36,7 @@ impl Torch {
         let torch = match TORCH.get(py) {
             Some(torch) => torch,
             None => {
-                // A program blocks an import by setting its entry to None.
-                let module = imported(intern!(py, "torch"))?.filter(|module| !module.is_none());
-                let Some(module) = module else { return Ok(None) };
+                let Some(module) = imported(intern!(py, "torch"))? else { return Ok(None) };
                 TORCH.get_or_try_init(py, || Self::new(module))?
             }
         };
