@@ -168,7 +168,12 @@ def test_a_sender_of_the_same_version_is_understood_and_no_other():
         calls.receive(Replay(protocol=4), kv, 17, 5, False)
     calls.receive(sender := Replay(), kv, 17, 5, False)
     assert cache.ravel().equal((torch.arange(1024) / 64).bfloat16())
-    assert (sender.answer["kind"], sender.answer["error"]) == ("end", None)
+    assert sender.answer == {
+        "kind": "end",
+        "serial": sender.sample["offer"]["serial"],
+        "error": None,
+        "is_withdrawn": False,
+    }
 
 
 def test_a_call_that_meets_a_withdrawn_offer_waits_for_the_next():
