@@ -125,9 +125,8 @@ def over_gloo(cache: Cache, host: Any) -> None:
 
 
 def over_tcp(cache: Cache, host: Any, agent: Agent) -> None:
-    options = {"agent": agent.own, "through_host": True}
     ours = {
-        codec or "plain": cache.by_kvferry(over_nixl, agent.peer, codec, **options)
+        codec or "plain": cache.by_kvferry(over_nixl, agent.peer, codec, agent=agent.own)
         for codec in ERRORS
     }
     peers = {"one write from the host": agent.write(host, [0], host.nbytes)}

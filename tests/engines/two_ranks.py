@@ -420,6 +420,25 @@ def nixl_the_caller_s_agent_keeps_its_notifications():
     swap(None)
 
 
+def nixl_chunks_go_through_the_host_over_tcp_alone():
+    import nixl
+
+    global PEER
+    os.environ["UCX_TLS"] = "tcp,cuda_copy" if DEVICE == "cuda" else "tcp"
+    for is_fast in (False, True):
+        agent = nixl.nixl_agent(f"rated {is_fast} {RANK}")
+        if is_fast:
+            # The microseconds that a megabyte takes at 100 Gb/s.
+            agent.estimate_xfer_cost = lambda _: (84, 0, "UNKNOWN")
+        PEER = meet(agent)
+        with third_chunk(("pack", "unpack")[RANK], spy := mock.Mock()):
+            exchange(agent=agent)
+        assert spy.call_args.args[2].is_cuda == (is_fast and DEVICE == "cuda")
+        own, _ = api._link(PEER, agent, through_host=False)
+        assert own.suits_gpus(link.Call(0, is_sender=False), swap(own.probe())) == is_fast
+        swap(None)
+
+
 for line in sys.stdin:
     globals()[line.strip()]()
     print("passed", flush=True)

@@ -73,7 +73,8 @@ def send(
 
     It returns once they have all been written there, with the number of bytes on the wire. It
     raises whatever either side refuses, `TimeoutError` after `timeout` seconds, or `PeerLost`.
-    `through_host`, on either side, gives NIXL pinned memory even if both pools are on GPUs.
+    Over TCP, NIXL is given pinned memory even if both pools are on GPUs. `through_host`, on either
+    side, does the same over any other transport.
     """
     (link, takes_gpu), kv = _link(dst, agent, through_host), (pool, blocks, tokens, heads)
     return calls.send(link, kv, (codec, exact_layers), request, timeout, takes_gpu)

@@ -21,6 +21,11 @@ _PREFIX, _MESSAGE, _ARRIVED, _PING = b"kvferry:", b"m", b"a", b"p"
 _PING_SECONDS = 0.25
 # NIXL cannot be waited for. The pause between two polls grows with the time since the last news.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 50e-6, 1e-3, 50e-3
+# UCX does not name a link's transport, but rates TCP at 2.3 GB/s at most, and RDMA and CUDA IPC
+# above this. Over TCP it sends GPU memory five times slower than pinned memory.
+_LEAST_GPU_BYTES_PER_SECOND = 2.5e9
+# Enough that a link's latency hardly counts in its rating. These bytes never move.
+_PROBE_BYTES = 1 << 20
 
 
 class _SharedAgent:
@@ -94,6 +99,7 @@ class _AgentLink(Link):
         self._jobs: deque[Callable[[], None]] = deque()
         self._writes: dict[int, Any] = {}
         self._last_ping = time.monotonic()
+        self._suits_gpus: bool | None = None
 
     def _later(self, job: Callable[..., None], *arguments: Any) -> None:
         self._jobs.append(functools.partial(job, *arguments))
@@ -111,27 +117,53 @@ class _AgentLink(Link):
     def _post(self, message: bytes) -> None:
         self._later(self._notify, message)
 
+    def _place(self, buffer: Any, nbytes: int) -> Any:
+        return *_region(buffer, nbytes), self._endpoint.buffers.metadata[buffer.data_ptr()]
+
     def _expect(self, chunk: Chunk) -> Any:
-        metadata = self._endpoint.buffers.metadata[chunk.buffer.data_ptr()]
-        return *_region(chunk.buffer, chunk.nbytes), metadata
+        return self._place(chunk.buffer, chunk.nbytes)
 
     def _push(self, chunk: Chunk, place: Any) -> None:
-        self._later(self._write, chunk, *place)
+        self._later(self._write, chunk, place)
 
-    def _write(self, chunk: Chunk, kind: str, region: list[int], metadata: str) -> None:
+    def _prepare_write(self, buffer: Any, nbytes: int, place: Any, notification: bytes) -> Any:
         """Over TCP, a write is about twice as fast as a read."""
-        agent, (own_kind, own) = self._agent, _region(chunk.buffer, chunk.nbytes)
+        agent, (own_kind, own) = self._agent, _region(buffer, nbytes)
+        kind, region, metadata = place
         there = agent.get_xfer_descs([tuple(region)], kind)
-        if chunk.buffer.is_cuda:
-            torch.cuda.set_device(chunk.buffer.device)
+        if buffer.is_cuda:
+            torch.cuda.set_device(buffer.device)
         if not agent.check_remote_metadata(self._name, there):
             agent.add_remote_agent(base64.b64decode(metadata))
-        here, arrival = agent.get_xfer_descs([own], own_kind), b"%d" % chunk.key
-        write = agent.initialize_xfer(
-            "WRITE", here, there, self._name, _PREFIX + _ARRIVED + arrival
+        here = agent.get_xfer_descs([own], own_kind)
+        return agent.initialize_xfer("WRITE", here, there, self._name, notification)
+
+    def _write(self, chunk: Chunk, place: Any) -> None:
+        arrival = _PREFIX + _ARRIVED + b"%d" % chunk.key
+        self._writes[chunk.key] = self._prepare_write(chunk.buffer, chunk.nbytes, place, arrival)
+        self._agent.transfer(self._writes[chunk.key])
+
+    def probe(self) -> Any:
+        return self._place(self._endpoint.probe, _PROBE_BYTES)
+
+    def suits_gpus(self, call: Call, probe: Any) -> bool:
+        if self._suits_gpus is None:
+            self._later(self._rate, probe)
+            self.wait(call, lambda: self._suits_gpus is not None)
+        return bool(self._suits_gpus)
+
+    def _rate(self, probe: Any) -> None:
+        """NIXL rates only a write that it has prepared, and only through UCX."""
+        agent, write = (
+            self._agent,
+            self._prepare_write(self._endpoint.probe, _PROBE_BYTES, probe, b""),
         )
-        self._writes[chunk.key] = write
-        agent.transfer(write)
+        is_ucx = agent.query_xfer_backend(write) == "UCX"
+        seconds = agent.estimate_xfer_cost(write)[0] / 1e6 if is_ucx else 0
+        write.release()
+        with self._lock:
+            self._suits_gpus = seconds * _LEAST_GPU_BYTES_PER_SECOND <= _PROBE_BYTES
+            self._lock.notify_all()
 
     def advance(self) -> bool:
         """Does what has been queued, and returns whether there was any news."""
@@ -165,6 +197,7 @@ class Endpoint:
     def __init__(self, agent: Any) -> None:
         self.agent, self.buffers, self.wake = agent, _Registered(agent), threading.Event()
         self._shared = agent.agent = _SharedAgent(agent.agent)
+        self.probe = self.buffers.take(Kind(_PROBE_BYTES))
         self._links: dict[str, _AgentLink] = {}
         self._lock, self._is_stopping = threading.Lock(), False
         self._thread = threading.Thread(None, self._poll, "kvferry", daemon=True)

@@ -65,6 +65,7 @@ def send(
             "headers": base64.b64encode(zlib.compress(own.wire.headers())).decode(),
             "step": own.step,
             "on_gpu": own.gpu is not None and takes_gpu,
+            "probe": link.probe(),
         }
         terms = link.enter(call, offer)
         own.cut(terms["chunk_tokens"], terms["buffer_bytes"])
@@ -108,7 +109,7 @@ def _fill(link: Link, call: Call, own: Request, takes_gpu: bool) -> None:
     own.adopt(zlib.decompress(base64.b64decode(offer["headers"])))
     chunk_tokens, buffer_bytes = own.choose_chunk(offer["step"])
     own.cut(chunk_tokens, buffer_bytes)
-    on_gpu = on_gpu and offer["on_gpu"]
+    on_gpu = on_gpu and offer["on_gpu"] and link.suits_gpus(call, offer["probe"])
     call.kind = _buffers(own, on_gpu)
     link.accept(call, chunk_tokens=chunk_tokens, buffer_bytes=buffer_bytes, on_gpu=on_gpu)
 

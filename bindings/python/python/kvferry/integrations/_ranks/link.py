@@ -102,6 +102,14 @@ class Link(abc.ABC):
     def _close(self) -> None:
         """Stops using the buffers of a peer that has been lost."""
 
+    def probe(self) -> Any:
+        """What the peer's `suits_gpus` needs of this side."""
+        return None
+
+    def suits_gpus(self, call: Call, probe: Any) -> bool:
+        """Whether a transport that takes GPU memory is also fast with it, on this link."""
+        return True
+
     @property
     def is_busy(self) -> bool:
         return bool(self._active or any(self._buffers_held))
