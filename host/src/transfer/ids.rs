@@ -154,6 +154,22 @@ impl IdSet {
     }
 }
 
+/// A quick test for lists that name much of a pool, which says no if in doubt. Plain stores of bytes
+/// do not wait for one another, as those to a bitmap do.
+fn are_surely_distinct(ids: &[i32], limit: u32) -> bool {
+    if limit as usize > 8 * ids.len() {
+        return false;
+    }
+    let mut marks = vec![0u8; limit as usize];
+    for &id in ids {
+        let Some(mark) = marks.get_mut(id as usize) else { return false };
+        *mark = 1;
+    }
+    // Sums of a byte each are vectorised best.
+    let count = |some: &[u8]| usize::from(some.iter().sum::<u8>());
+    marks.chunks(128).map(count).sum::<usize>() == ids.len()
+}
+
 /// Refuses an id that is written twice or, if both lists name the same memory, read and written.
 /// Pairs with padding on either side do not count.
 pub fn check_unordered(
@@ -163,6 +179,9 @@ pub fn check_unordered(
     unit: Unit,
     limit: u32,
 ) -> Result<()> {
+    if !is_same_memory && are_surely_distinct(dst, limit) {
+        return Ok(());
+    }
     let live = || {
         (0..dst.len()).filter(|&at| dst[at] != PADDING && src.is_none_or(|src| src[at] != PADDING))
     };

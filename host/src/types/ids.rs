@@ -128,10 +128,15 @@ impl IdList {
         if let Err(refusal) = check_count("ids", ids.len()) {
             return Self::TooLong(ids.len(), Box::new(refusal));
         }
+        // Unlike the checked conversion below, both of these passes are vectorised.
+        let bits = |id: T| TryInto::<i128>::try_into(id).unwrap_or(-1) as u64;
+        if ids.iter().fold(0, |all, &id| all | bits(id)) <= i32::MAX as u64 {
+            let values = Arc::new(ids.iter().map(|&id| bits(id) as i32).collect());
+            return Self::Listed { values, oversized: None };
+        }
         let narrow = |&id: &T| TryInto::<i32>::try_into(id).ok();
         let values: Vec<_> = ids.iter().map(|id| narrow(id).unwrap_or(i32::MIN)).collect();
-        let may_be_oversized = values.iter().fold(false, |any, &id| any | (id == i32::MIN));
-        let at = may_be_oversized.then(|| ids.iter().position(|id| narrow(id).is_none())).flatten();
+        let at = ids.iter().position(|id| narrow(id).is_none());
         Self::Listed {
             values: Arc::new(values),
             oversized: at.and_then(|at| Some((at, ids[at].try_into().ok()?))),
