@@ -13,12 +13,16 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyCapsule;
+use smallvec::{SmallVec, smallvec};
 
 use crate::errors::wrong_type;
 use crate::frameworks::{EXPORT, TYPE_NAME};
 use crate::held::Held;
 use crate::producers::Producers;
 use crate::torch::{Exported, Torch};
+
+/// A value for each axis. An eager call has several arrays, and no time for the heap.
+pub type PerAxis<T> = SmallVec<[T; 4]>;
 
 /// Keeps the array's memory alive, unless it is made by [`of_tensor`](Self::of_tensor).
 pub struct Array {
@@ -29,9 +33,9 @@ pub struct Array {
     pub can_be_lent: bool,
     /// Of the element at index 0.
     pub address: usize,
-    pub extents: Vec<usize>,
+    pub extents: PerAxis<usize>,
     /// In bytes, and 0 where the extent is 1.
-    pub strides: Vec<isize>,
+    pub strides: PerAxis<isize>,
     pub dtype: DLDataType,
     pub element_bytes: usize,
     pub gpu: Option<usize>,
@@ -135,7 +139,8 @@ impl Array {
             return Err(PyTypeError::new_err(message));
         }
         let (rank, element_bytes) = (tensor.ndim.max(0) as usize, bits / 8);
-        let (mut extents, mut strides, mut packed) = (vec![0; rank], vec![0; rank], 1i64);
+        let (mut extents, mut strides) = (PerAxis::from_elem(0, rank), PerAxis::from_elem(0, rank));
+        let mut packed = 1i64;
         for axis in (0..rank).rev() {
             // SAFETY: both arrays have an entry for each axis, though `strides` may be null.
             let (extent, stride) = unsafe {
@@ -229,7 +234,7 @@ impl Array {
     pub fn flattened(self) -> Self {
         let count = self.extents.iter().product();
         let stride = if count > 1 { self.element_bytes as isize } else { 0 };
-        Self { extents: vec![count], strides: vec![stride], ..self }
+        Self { extents: smallvec![count], strides: smallvec![stride], ..self }
     }
 
     pub fn is_contiguous(&self) -> bool {

@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::array::Array;
+use crate::array::{Array, PerAxis};
 use crate::errors::{integer, natural, raise};
 use crate::frameworks::TABLE;
 use crate::ids::{from_array, ids};
@@ -24,7 +24,8 @@ pub fn attention<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyA
     let k = call.tensor("k", &arguments.required("k"))?;
     let v = call.tensor("v", &arguments.required("v"))?;
     let (py, value_dim) = (first.py(), extents(&q).and(extents(&v))?.3);
-    let out_extents = [&q.extents[..q.extents.len() - 1], &[value_dim]].concat();
+    let mut out_extents = q.extents.clone();
+    out_extents[q.extents.len() - 1] = value_dim;
     let (mut result, out) = match arguments.optional("out") {
         Some(out) => (out.clone(), call.tensor("out", &out)?),
         None => call.allocate("out", &out_extents, None, false)?,
@@ -56,7 +57,7 @@ pub fn attention<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyA
         return Err(PyValueError::new_err(message));
     }
     if let Some(sinks) = call.optional(&arguments, "sinks")? {
-        if sinks.extents != [heads] {
+        if sinks.extents[..] != [heads] {
             return Err(sinks.wrong_shape(format_args!("[{heads}]")));
         }
         sinks.check_rows()?;
@@ -223,7 +224,7 @@ impl Inputs {
 
 struct Table {
     entries: Ids<'static>,
-    extents: Vec<usize>,
+    extents: PerAxis<usize>,
 }
 
 fn table<'py>(
@@ -241,10 +242,11 @@ fn table<'py>(
             return Ok(Some(Table { entries, extents }));
         }
     }
-    let (flat, extents): (Bound<PyAny>, _) = TABLE.call(given.py(), (name, &given))?.extract()?;
+    let (flat, extents): (Bound<PyAny>, Vec<_>) =
+        TABLE.call(given.py(), (name, &given))?.extract()?;
     let (entries, array) = ids(name, &flat)?;
     array.into_iter().for_each(|array| call.keep(&flat, array));
-    Ok(Some(Table { entries, extents }))
+    Ok(Some(Table { entries, extents: extents.into() }))
 }
 
 /// Batch, unless it is packed; heads; tokens; and dim.

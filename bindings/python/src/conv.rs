@@ -33,7 +33,7 @@ pub fn conv2d<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>
     let [images, height, width, filters] = shape.output().map_err(raise)?;
     let bias = call.optional(&arguments, "bias")?;
     if let Some(bias) = &bias {
-        if bias.extents != [filters] {
+        if bias.extents[..] != [filters] {
             return Err(bias.wrong_shape(format_args!("[{filters}]")));
         }
         bias.check_rows().and(bias.float_element())?;
@@ -48,7 +48,7 @@ pub fn conv2d<'py>(arguments: &Bound<'py, PyDict>) -> PyResult<Bound<'py, PyAny>
             arguments.flag("channels_last")?,
         )?,
     };
-    if y.extents != extents {
+    if y.extents[..] != extents {
         return Err(y.wrong_shape(format_args!("{extents:?}")));
     }
     let output_element = y.float_element()?;

@@ -7,7 +7,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::Object;
-use crate::array::{Array, place};
+use crate::array::{Array, PerAxis, place};
 use crate::errors::raise;
 use crate::frameworks::EMPTY;
 use crate::keywords::Keywords;
@@ -19,9 +19,9 @@ use crate::torch::Torch;
 pub struct Tensor {
     pub name: &'static str,
     pub memory: Memory<'static>,
-    pub extents: Vec<usize>,
+    pub extents: PerAxis<usize>,
     /// In elements, and 0 where the extent is 1.
-    pub strides: Vec<usize>,
+    pub strides: PerAxis<usize>,
     pub element: Element,
 }
 
@@ -180,7 +180,7 @@ impl<'a, 'py> Call<'a, 'py> {
             let array = EMPTY.call(self.first.py(), (self.first, extents, dtype, channels_last))?;
             return self.tensor(name, &array).map(|tensor| (array, tensor));
         };
-        let (mut strides, mut next) = (vec![0; extents.len()], 1);
+        let (mut strides, mut next) = (PerAxis::from_elem(0, extents.len()), 1);
         for position in (0..extents.len()).rev() {
             let axis = if channels_last { [0, 2, 3, 1][position] } else { position };
             (strides[axis], next) = (next, extents[axis].max(1).saturating_mul(next));
