@@ -85,8 +85,9 @@ def pieces(count: int) -> tuple[float, float, float]:
     """The times of a plain copy, of the peer and of kvferry."""
     src, dst = normal(2 * count, 1, PIECE_ELEMENTS), normal(2 * count, 1, PIECE_ELEMENTS)
     ids = [torch.randperm(2 * count, device="cuda")[:count].int() for _ in range(2)]
-    pools = [kvferry.Pool(each, "block token dim") for each in (src, dst)]
-    ours = kvferry.plan(pools[0], pools[1], *(each.cpu() for each in ids)).run
+    nbytes = src[0].nbytes
+    tables = [each.data_ptr() + nbytes * own.long() for each, own in zip((src, dst), ids, strict=True)]
+    ours = functools.partial(kvferry.copy_raw, tables[0], tables[1], nbytes)
     peers: list[Call] = [
         functools.partial(launch, "copy_pieces", blocks, src, dst, *ids, count)
         for blocks in BLOCKS_PER_SM
