@@ -280,6 +280,9 @@ fn the_lengths_and_the_features_choose_the_kernels() {
         of_tensors(shape, [padded(0), cache, cache, padded(3)]).value_dim(512).block_table(table)
     };
     let one = || attention(AttentionShape { queries: 1, ..shape });
+    let in_bf16 =
+        || Attention::new(shape, Element::Bf16, padded(0), padded(1), padded(2), padded(3));
+    let fp8 = || attention(shape).fp8_cache(Fp8::E4M3, 1.0, 1.0);
     let prefill = "attention_sm90_128x128_f16";
     let gathering = "attention_gathering_128_f16";
     let decode = "decode_128_f16 attention_merge";
@@ -289,7 +292,13 @@ fn the_lengths_and_the_features_choose_the_kernels() {
         (one().batch_invariant(), "decode_128_f16".into()),
         (one().workspace(memory(4, 16)), "decode_128_f16".into()),
         (attention(shape), prefill.into()),
-        (attention(shape).fp8_cache(Fp8::E4M3, 1.0, 1.0), gathering.into()),
+        (fp8(), format!("attention_copy_cache {gathering}")),
+        (fp8().workspace(memory(4, 1 << 10)), gathering.into()),
+        (fp8().window(127, 0), gathering.into()),
+        (fp8().window(128, 0), format!("attention_copy_cache {gathering}")),
+        (attention(shape).softcap(50.0), prefill.into()),
+        (in_bf16().softcap(50.0), "attention_bounded_128x128_bf16".into()),
+        (in_bf16().softcap(60.0), "attention_sm90_128x128_bf16".into()),
         (
             packed(33, 2000).fp8_cache(Fp8::E4M3, 1.0, 1.0),
             format!("attention_list_work {gathering} decode_128_e4m3 attention_merge"),
@@ -313,6 +322,21 @@ fn the_lengths_and_the_features_choose_the_kernels() {
     ] {
         assert_eq!(kernels(attention.clone(), HOPPER), expected as String, "{attention:?}");
     }
+}
+
+#[test]
+fn the_copy_of_a_cache_is_bounded_and_takes_only_the_room_that_it_has() {
+    let fp8 = |keys| {
+        let shape =
+            AttentionShape { batch: 2, heads: 32, kv_heads: 8, queries: 256, keys, dim: 128 };
+        attention(shape).fp8_cache(Fp8::E4M3, 1.0, 1.0)
+    };
+    let wanted = |keys| Checked::new(fp8(keys)).unwrap().workspace_bytes(HOPPER).unwrap();
+    assert_eq!([1000, 1 << 20].map(wanted), [128 + (8 << 20), 128 + (128 << 20)]);
+    let short =
+        Checked::new(fp8(1000).workspace(memory(4, 2 << 20))).unwrap().fused(HOPPER).unwrap();
+    assert_eq!(length_of(&short, "the workspace"), 128 + (3 << 19));
+    assert!(short.summary.ends_with("with up to 384 keys copied first"), "{}", short.summary);
 }
 
 #[test]

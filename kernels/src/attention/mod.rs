@@ -7,6 +7,7 @@
 
 #[cfg(target_arch = "nvptx64")]
 mod broadcast;
+mod cache_copy;
 pub mod decode;
 #[cfg(all(target_arch = "nvptx64", any(feature = "decode", feature = "attention_hopper")))]
 mod fp8;
@@ -27,6 +28,7 @@ mod tiling;
 mod work_list;
 mod work_tile;
 
+pub use cache_copy::{CacheCopy, Slab};
 pub use mask::{MASK_KEYS, MASK_ROWS, PackedMask, bits_by_lane, range_bits};
 pub use params::{
     Broadcast, HopperParams, Integers, Lengths, MAX_TOKENS, Pages, Params, UNBOUNDED, View,
@@ -38,7 +40,7 @@ pub use work_tile::GpuReader;
 pub use work_tile::{Reader, Schedule, WorkTile};
 
 #[cfg(all(target_arch = "nvptx64", feature = "attention_hopper"))]
-use self::hopper::{run_gathering, run_mapped};
+use self::hopper::{run_bounded, run_gathering, run_mapped};
 #[cfg(all(target_arch = "nvptx64", feature = "attention"))]
 use self::portable::run as run_portable;
 use crate::manifest::{Builds, Entry, Module};
@@ -103,6 +105,22 @@ variants! {
     kvferry_attention_sm90_256x64_f16, kvferry_attention_sm90_256x64_bf16: 256 / 256 x 64 x 64;
 }
 
+/// Declares a table of variants for bf16 alone.
+macro_rules! bounded {
+    ($($name:ident: $dim:literal x $rows:literal;)*) => {
+        /// These stand in for the same tilings where the weights [are bounded](Params::is_bounded).
+        pub const BOUNDED: [Variant; [$($dim),*].len()] = [$(variants!(
+            @row $name, true, $dim, $dim, $rows, 128, HopperParams, hopper_threads, hopper_shared_bytes
+        )),*];
+        $(variants!(@entry $name, true, $dim, $dim, $rows, 128, "attention_hopper", run_bounded, HopperParams);)*
+    };
+}
+
+bounded! {
+    kvferry_attention_bounded_64x192_bf16: 64 x 192;
+    kvferry_attention_bounded_128x128_bf16: 128 x 128;
+}
+
 // These gather K and V row by row, so they take pages of any size. They also add a bias, and those
 // for f16 widen an FP8 cache, for queries of either type.
 variants! {
@@ -118,6 +136,9 @@ pub const HELPER_THREADS: u32 = 4 * MASK_ROWS;
 pub const PREPARE: Entry = Entry::new::<Params>("kvferry_attention_prepare", HELPER_THREADS, 0);
 /// Fills the [`WorkList`], on any grid.
 pub const LIST_WORK: Entry = Entry::new::<Params>("kvferry_attention_list_work", HELPER_THREADS, 0);
+/// Fills the [`CacheCopy`], on any grid.
+pub const COPY_CACHE: Entry =
+    Entry::new::<Params>("kvferry_attention_copy_cache", HELPER_THREADS, 0);
 /// The three steps of naive attention. Each loops over its work, so any grid will do.
 pub const NAIVE: [Entry; 3] = [
     Entry::new::<Params>("kvferry_naive_scores", HELPER_THREADS, 0),
@@ -134,7 +155,7 @@ pub const PORTABLE_MODULE: Module = Module {
 
 pub const HOPPER_MODULE: Module = Module {
     name: "attention_hopper",
-    entries: &crate::entries_of!(HOPPER, GATHERING; decode::MLA[0], decode::MLA[1]),
+    entries: &crate::entries_of!(HOPPER, GATHERING, BOUNDED; decode::MLA[0], decode::MLA[1]),
     builds: Builds::Hopper,
     is_unrolled: true,
 };

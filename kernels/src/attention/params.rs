@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::decode::Split;
-use super::{PackedMask, Schedule, WorkList};
+use super::{CacheCopy, PackedMask, Schedule, WorkList};
 use crate::common::divisor::Divisor;
 use crate::common::table::Table;
 use crate::common::tile::TensorMap;
@@ -12,6 +12,8 @@ use crate::common::tile::TensorMap;
 pub const MAX_TOKENS: u32 = 1 << 29;
 /// A side of the window that hides nothing.
 pub const UNBOUNDED: u32 = 2 * MAX_TOKENS;
+/// Weights within 2 to this power of 1 fit bf16, and leave f32 room for values from 2^-50 to 2^24.
+const MAX_BOUND: f32 = 75.0;
 
 /// Q, K, V or the output. Strides are in bytes.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -125,6 +127,15 @@ pub struct Params {
     /// Whether the bias has the type of the prefill kernel, and rows of whole, aligned chunks.
     pub stages_bias: u32,
     pub unused: u32,
+    pub copy: CacheCopy,
+}
+
+impl Params {
+    /// Whether a soft cap keeps weights in bf16's range with no base at all.
+    #[inline(always)]
+    pub fn is_bounded(&self) -> bool {
+        (self.softcap != 0.0) & (self.scale <= MAX_BOUND)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

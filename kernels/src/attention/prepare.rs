@@ -1,14 +1,22 @@
 //! Prepares the workspace.
 
+use core::array;
+
 use cuda_std::thread;
 
 use super::mask::ones;
 use super::work_tile::GpuReader;
-use super::{Broadcast, MASK_KEYS, MASK_ROWS, Params, bits_by_lane};
+use super::{Broadcast, CacheCopy, MASK_KEYS, MASK_ROWS, Params, Slab, bits_by_lane};
+use crate::WARP_LANES;
+use crate::common::element::E5M2;
+use crate::common::tile::CHUNK_BYTES;
+use crate::cuda::float::widen_fp8;
 use crate::cuda::{memory, pdl, warp};
 
 /// Keys that each thread packs.
 const KEYS: u32 = 32;
+/// Loads that a thread has under way while it copies the cache.
+const CHUNKS_AT_ONCE: usize = 8;
 
 #[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tables: u64) {
@@ -59,6 +67,66 @@ unsafe extern "ptx-kernel" fn kvferry_attention_list_work(params: Params, own_ta
         params.list_work(warp::index_in_grid(), GpuReader::new(own_tables), |address, entry| {
             memory::store_vector(address, entry, true)
         })
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_attention_copy_cache(params: Params, own_tables: u64) {
+    pdl::follow_earlier_kernels();
+    // SAFETY: the host passes a checked plan, whose workspace has room for the copy.
+    unsafe {
+        let ((warp, warps), reader) = (warp::index_in_grid(), GpuReader::new(own_tables));
+        params.copy_cache(
+            (warp::uniform(warp), warps),
+            reader,
+            |address, span| memory::store_pair(address, span.map(f32::from_bits), true),
+            |slab| copy_slab(&params, &slab, reader),
+        )
+    }
+}
+
+/// The slab's rows lie end to end in the copy, and neighbouring lanes write neighbouring chunks.
+///
+/// # Safety
+/// The whole warp calls it, for a slab of a checked plan.
+#[inline(always)]
+unsafe fn copy_slab(params: &Params, slab: &Slab, reader: GpuReader) {
+    let (copy, work, lane) = (&params.copy, &slab.work, warp::lane());
+    let (view, chunks, address) = match slab.is_values {
+        false => (params.k, copy.chunks[0], copy.addresses[0]),
+        true => (params.v, copy.chunks[1], copy.addresses[1]),
+    };
+    let key = slab.first_key + lane;
+    let own = params.row_at(&view, work, work.head, key, params.listed_page(work, key, reader));
+    let first_row = work.head * copy.tiles * CacheCopy::TILE_KEYS + slab.first_row;
+    let to = address + u64::from((first_row * chunks.get() + lane) * CHUNK_BYTES);
+    let mut first = 0;
+    // SAFETY: the same contract. Rows that do not exist are not read.
+    unsafe {
+        while first < chunks.get() {
+            let exists = |next: usize| first + (next as u32) < chunks.get();
+            let places: [_; CHUNKS_AT_ONCE] = array::from_fn(|next| {
+                let (row, chunk) = chunks.div_rem((first + next as u32) * WARP_LANES + lane);
+                let from = warp::shuffle_wide(own, row);
+                (from, u64::from(chunk), exists(next) & (from != 0))
+            });
+            let vectors: [_; CHUNKS_AT_ONCE] = if params.fp8 == 0 {
+                places.map(|(from, chunk, active)| memory::load_vector(from + 16 * chunk, active))
+            } else {
+                places.map(|(from, chunk, active)| memory::load_pair(from + 8 * chunk, active)).map(
+                    |pair| {
+                        let [[a, b], [c, d]] =
+                            pair.map(|bytes| widen_fp8(params.fp8 == E5M2, bytes));
+                        [a, b, c, d]
+                    },
+                )
+            };
+            let _: [(); CHUNKS_AT_ONCE] = array::from_fn(|next| {
+                let offset = (first + next as u32) * WARP_LANES * CHUNK_BYTES;
+                memory::store_vector(to + u64::from(offset), vectors[next], exists(next))
+            });
+            first += CHUNKS_AT_ONCE as u32;
+        }
     }
 }
 

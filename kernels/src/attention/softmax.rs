@@ -6,7 +6,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 use super::{Params, WorkTile, range_bits};
 use crate::common::epilogue::{ATOM_ACCUMULATORS, ROW_STEP, atom_by_rows, share_of_atom};
 use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES};
-use crate::cuda::float::{exp2, fma, log2, pack, pack_as, reciprocal, tanh};
+use crate::cuda::float::{exp2, exp2_by_polynomial, fma, log2, pack, pack_as, reciprocal, tanh};
 use crate::cuda::{memory, warp};
 
 /// A row's base moves only when a score passes it by this many powers of two, so most tiles need no
@@ -15,15 +15,6 @@ const HEADROOM: f32 = 8.0;
 
 /// From here, the rounding of a scaled base could make every weight overflow or vanish.
 const HUGE: f32 = (1 << 26) as f32;
-
-/// Weights within 2 to this power of 1 fit bf16, and leave f32 room for values from 2^-50 to 2^24.
-const MAX_BOUND: f32 = 75.0;
-
-/// Whether a soft cap keeps weights in bf16's range with no base at all.
-#[inline(always)]
-pub fn is_bounded(params: &Params) -> bool {
-    (params.softcap != 0.0) & (params.scale <= MAX_BOUND)
-}
 
 /// The row that a register belongs to: 0 or 1.
 #[inline(always)]
@@ -255,17 +246,24 @@ impl OnlineSoftmax {
     }
 
     /// In place of a soft cap, a mask and [`update`](Self::update), if the weights are bf16 and
-    /// [bounded](is_bounded). With no maximum to wait for, the tanh and the exponential overlap.
+    /// [bounded](Params::is_bounded). With no maximum to wait for, the tanh and the exponential
+    /// overlap. One unit computes both, so `emulated` of each eight exponentials do without it.
     #[inline(always)]
     pub fn update_bounded<const S: usize>(
         &mut self,
         scores: &mut [f32; S],
         params: &Params,
+        emulated: usize,
         mask: Option<impl FnOnce() -> [u32; 2]>,
     ) {
-        scores
-            .iter_mut()
-            .for_each(|score| *score = exp2(tanh(*score * params.softcap) * params.scale));
+        *scores = array::from_fn(|register| {
+            let capped = tanh(scores[register] * params.softcap);
+            // Whether a weight is emulated follows from its key alone, and not from its row.
+            match (register / 4 * 2 + register % 2) * emulated % 8 < emulated {
+                true => exp2_by_polynomial(capped, params.scale),
+                false => exp2(capped * params.scale),
+            }
+        });
         let sums_of = |scores: &[f32; S]| [0, 1].map(|row| fold_row(scores, row, |a, b| a + b));
         let mut sums = sums_of(scores);
         if let Some(bits) = mask {

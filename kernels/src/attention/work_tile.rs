@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::{Integers, Lengths, Params, View};
 use crate::common::divisor::Divisor;
 #[cfg(target_arch = "nvptx64")]
-use crate::cuda::shared;
+use crate::{common::simt::opaque, common::table::Table, cuda::shared};
 
 /// K and V of this size stay in L2 while their heads are worked on.
 const L2_GROUP_BYTES: u32 = 16 << 20;
@@ -28,6 +28,7 @@ pub trait Reader: Copy {
 pub struct GpuReader {
     own_tables: u64,
     is_early: bool,
+    is_opaque: bool,
 }
 
 #[cfg(target_arch = "nvptx64")]
@@ -36,7 +37,7 @@ impl GpuReader {
     /// The launch's own tables lie at this address, and the host has checked its tables' lengths.
     #[inline(always)]
     pub unsafe fn new(own_tables: u64) -> Self {
-        Self { own_tables, is_early: false }
+        Self { own_tables, is_early: false, is_opaque: false }
     }
 
     /// An early reader may run while an earlier kernel still writes the tables. What it finds is
@@ -45,14 +46,26 @@ impl GpuReader {
     pub fn early(self, is_early: bool) -> Self {
         Self { is_early, ..self }
     }
+
+    /// An opaque reader finds a table's address at each read, so that no register keeps it.
+    #[inline(always)]
+    pub fn opaque(self, is_opaque: bool) -> Self {
+        Self { is_opaque, ..self }
+    }
+
+    #[inline(always)]
+    fn entry(self, Integers { table, entry_bytes }: Integers, index: u32) -> u64 {
+        let table: Table =
+            if self.is_opaque { bytemuck::cast(opaque(bytemuck::cast(table))) } else { table };
+        table.address(self.own_tables) + u64::from(index) * u64::from(entry_bytes as u32)
+    }
 }
 
 #[cfg(target_arch = "nvptx64")]
 impl Reader for GpuReader {
     #[inline(always)]
-    fn read(self, Integers { table, entry_bytes }: Integers, index: u32) -> u32 {
-        let address =
-            table.address(self.own_tables) + u64::from(index) * u64::from(entry_bytes as u32);
+    fn read(self, integers: Integers, index: u32) -> u32 {
+        let address = self.entry(integers, index);
         // SAFETY: the constructor's contract; indices come from the plan's own extents.
         unsafe {
             match self.is_early {
@@ -65,8 +78,7 @@ impl Reader for GpuReader {
     #[inline(always)]
     fn read_halves(self, integers: Integers, index: u32, active: bool) -> [u32; 2] {
         use crate::cuda::memory::{load, load_past_l1};
-        let (Integers { table, entry_bytes }, index) = (integers, u64::from(index));
-        let address = table.address(self.own_tables) + index * u64::from(entry_bytes as u32);
+        let (address, entry_bytes) = (self.entry(integers, index), integers.entry_bytes);
         // SAFETY: as for `read`, and only a wide entry has a high half.
         unsafe {
             let is_late = active & !self.is_early;
@@ -314,13 +326,18 @@ impl Params {
     /// read as zeros.
     #[inline(always)]
     pub fn row_at(&self, view: &View, work: &WorkTile, kv_head: u32, key: u32, page: u32) -> u64 {
-        let exists =
-            self.used_keys(work).contains(&key) & (!self.is_paged() | (page < self.pages.count));
+        let exists = self.used_keys(work).contains(&key) & self.has_page(page);
         let place = match self.is_paged() {
             true => (page, self.pages.tokens.div_rem(key).1),
             false => view.coordinates(work.batch, work.key_start, key),
         };
         if exists { view.at(kv_head, place) } else { 0 }
+    }
+
+    /// Whether a [listed](Self::listed_page) page may be read.
+    #[inline(always)]
+    pub fn has_page(&self, page: u32) -> bool {
+        !self.is_paged() | (page < self.pages.count)
     }
 
     /// The keys that any query of the sequence sees. The others may hold NaN, which a weight of 0

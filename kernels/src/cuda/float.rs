@@ -26,6 +26,21 @@ pub fn exp2(x: f32) -> f32 {
     pure!("ex2.approx.ftz.f32 {}, {};", x)
 }
 
+/// 2 to the power of `a * b`, which is within ±126, by multiply-adds alone. Its relative error is
+/// under 1e-4, which is a fiftieth of what rounding to bf16 can add.
+#[inline(always)]
+pub fn exp2_by_polynomial(a: f32, b: f32) -> f32 {
+    /// Adding this rounds to an integer, and leaves that in the low bits as a biased exponent.
+    const ROUNDER: f32 = ((3 << 22) + 127) as f32;
+    let rounded = fma(a, b, ROUNDER);
+    let fraction = fma(a, b, ROUNDER - rounded);
+    let power = [0.242_611_38, 0.693_261, 0.999_928_06]
+        .iter()
+        .fold(0.055_171_69, |sum, &term| fma(sum, fraction, term));
+    // Unlike adding to the exponent, this keeps a NaN.
+    power * f32::from_bits(rounded.to_bits() << 23)
+}
+
 #[inline(always)]
 pub fn log2(x: f32) -> f32 {
     pure!("lg2.approx.ftz.f32 {}, {};", x)

@@ -267,6 +267,20 @@ pub unsafe fn load_pair(address: u64, active: bool) -> [u32; 2] {
     [a, b]
 }
 
+/// Brings `bytes` into L2, from sm_90 on. Nothing waits for them.
+///
+/// # Safety
+/// They are readable, and both numbers are multiples of 16.
+#[inline(always)]
+#[cfg_attr(not(feature = "hopper"), expect(unused_variables))]
+pub unsafe fn prefetch_bytes(address: u64, bytes: u32) {
+    // SAFETY: the same contract.
+    #[cfg(feature = "hopper")]
+    unsafe {
+        asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes, options(nostack))
+    }
+}
+
 /// Orders this thread's earlier accesses before its later ones, for the whole system.
 #[inline(always)]
 pub fn fence() {

@@ -133,6 +133,45 @@ pub unsafe fn copy_chunk(address: u32, global: u64, active: bool) {
     }
 }
 
+/// How L2 treats what a copy reads.
+#[derive(Clone, Copy)]
+pub struct Policy(u64);
+
+impl Policy {
+    /// Lines that are streamed are the first to be evicted.
+    #[inline(always)]
+    pub fn new(is_streamed: bool) -> Self {
+        let (first, normal): (u64, u64);
+        // SAFETY: it only makes values.
+        unsafe {
+            asm!(
+                "createpolicy.fractional.L2::evict_first.b64 {}, 1.0;",
+                "createpolicy.fractional.L2::evict_normal.b64 {}, 1.0;",
+                out(reg64) first, out(reg64) normal,
+                options(nostack, nomem, pure),
+            );
+        }
+        Self(if is_streamed { first } else { normal })
+    }
+}
+
+/// [`copy_chunk`] under a policy.
+///
+/// But for a constant, `address` must have no term that ptxas knows to be the same in all lanes.
+/// It would fold that into an illegal instruction.
+#[inline(always)]
+pub unsafe fn copy_chunk_under(policy: Policy, address: u32, global: u64, active: bool) {
+    // SAFETY: the module's contract, and a source that is ignored is not read.
+    unsafe {
+        asm!(
+            "{{ .reg .pred ignores; setp.eq.u32 ignores, {2}, 0;",
+            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [{0}], [{1}], 16, ignores, {3}; }}",
+            in(reg32) address, in(reg64) global, in(reg32) active as u32, in(reg64) policy.0,
+            options(nostack),
+        );
+    }
+}
+
 /// [`copy_chunk`] for 8 bytes.
 #[inline(always)]
 pub unsafe fn copy_half_chunk(address: u32, global: u64, active: bool) {

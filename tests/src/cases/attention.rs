@@ -133,6 +133,51 @@ pub fn blocks_take_many_jobs(device: &Device) {
     }
 }
 
+/// With so many heads on each KV head that Hopper copies K and V to the workspace. Where that is
+/// too short, the rest is gathered from the cache, and gives the same bits.
+fn verify_copied(device: &Device, job: &AttentionJob, missing_tiles: &[usize]) {
+    let trial = AttentionTrial::new(device, job).unwrap();
+    trial.verify(trial.attention()).unwrap_or_else(|error| panic!("{error}: {job:?}"));
+    let bytes = trial.attention().workspace_bytes(device).unwrap();
+    let workspace = device.alloc(bytes).unwrap();
+    let plan = trial.attention().workspace(&workspace).plan(device).unwrap().to_string();
+    assert_eq!(plan.contains("copied first"), plan.contains("wgmma"), "{plan}");
+
+    let AttentionShape { batch, kv_heads, keys, dim, .. } = job.shape;
+    let tile_bytes = 128 * kv_heads * 2 * (dim + job.value_dim.unwrap_or(dim));
+    let whole = trial.run(trial.attention()).unwrap();
+    for missing in missing_tiles.iter().filter(|_| plan.contains("copied first")) {
+        let bytes = bytes - tile_bytes * missing.min(&(batch * keys.div_ceil(128)));
+        let part = trial.run_with_workspace(trial.attention(), bytes).unwrap();
+        assert!(part == whole, "without {missing} tiles: {job:?}");
+    }
+}
+
+pub fn copies_of_the_cache(device: &Device) {
+    for (seed, mut rng) in seeds(32) {
+        let ((element, fp8_cache), kv_heads) = (TYPES[seed as usize % 4], rng.usize(1..3));
+        let counts =
+            [rng.usize(1..4), kv_heads * if fp8_cache.is_some() { 8 } else { 32 }, kv_heads];
+        let dim = rng.choice([16, 64, 80, 128, 128, 256]).unwrap();
+        let mut job = AttentionJob::new(shape(counts, rng.usize(33..200), rng.usize(1..700), dim));
+        (job.element, job.fp8_cache, job.seed) = (element, fp8_cache, seed);
+        let window = MaskPattern::Window(rng.usize(40..200), rng.usize(0..40));
+        job.mask = rng.choice([MaskPattern::Causal, window, MaskPattern::RandomBlocks]).unwrap();
+        job.is_ragged = [(); 2].map(|()| rng.bool());
+        job.page_tokens = rng.choice([1, 3, 24]).filter(|_| fp8_cache.is_none() || rng.bool());
+        job.value_dim = rng.choice([16, 128]).filter(|_| rng.u8(0..3) == 0);
+        job.bias = Some((element, [true; 4])).filter(|_| rng.u8(0..4) == 0);
+        verify_copied(device, &job, &[rng.usize(1..8), usize::MAX]);
+    }
+    // The decode kernel takes the short sequences, and there are more than a warp has lanes.
+    let mixed = job_with(shape([70, 8, 1], 140, 300, 64), |job| {
+        (job.is_ragged, job.is_packed, job.short_queries) = ([true; 2], [true; 3], Some(2));
+        (job.mask, job.page_tokens, job.fp8_cache) =
+            (MaskPattern::Causal, Some(16), Some(Fp8::E4M3));
+    });
+    verify_copied(device, &mixed, &[1]);
+}
+
 /// A few of each kind, small enough to run under racecheck.
 pub fn sampler(device: &Device) {
     for (dim, mask) in [
@@ -163,6 +208,17 @@ pub fn sampler(device: &Device) {
         (job.value_dim, job.softcap, job.has_sinks) = (Some(128), Some(5.0), true);
     });
     verify(device, &mixed);
+    let copied = job_with(shape([1, 8, 1], 40, 600, 128), |job| {
+        (job.mask, job.page_tokens) = (MaskPattern::RandomBlocks, Some(16));
+        job.fp8_cache = Some(Fp8::E4M3);
+    });
+    verify_copied(device, &copied, &[2]);
+    for dim in [64, 128] {
+        let capped = job_with(shape([1, 1, 1], 200, 600, dim), |job| {
+            (job.mask, job.element, job.softcap) = (MaskPattern::Causal, Element::Bf16, Some(50.0));
+        });
+        verify(device, &capped);
+    }
 }
 
 pub fn repeats_bit_for_bit(device: &Device) {

@@ -105,7 +105,7 @@ pub fn on_hardware() -> Vec<Case> {
             wrong_tables_on_the_device_give_nan, no_workspace, every_fp8_value,
             a_scale_on_the_device_may_have_any_sign,
             a_bias_may_be_the_lowest_number, a_stride_of_0_says_why_it_is_portable, a_restored_cache_is_usable_as_it_lies;
-        attention: sampler, tile_edges, every_head_size, random_jobs, blocks_take_many_jobs, repeats_bit_for_bit,
+        attention: sampler, tile_edges, every_head_size, random_jobs, blocks_take_many_jobs, copies_of_the_cache, repeats_bit_for_bit,
             the_harness_can_fail, offsets_past_2_to_the_31;
         decode: sampler, random_jobs, latent_attention, many_short_and_few_long, repeats_bit_for_bit,
             an_invariant_result_does_not_depend_on_the_batch;

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use kvferry_kernels::attention::HopperParams;
-use kvferry_kernels::attention::decode::{MLA, MlaMemory, Split, Tiling, VARIANTS, Variant};
+use kvferry_kernels::attention::decode::{MLA, MlaMemory, Split, Tiling, VARIANTS, Variant, WARPS};
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::tile::WARP_ROWS;
 use kvferry_kernels::manifest::Entry;
@@ -21,6 +21,8 @@ const BLOCKS_PER_SM: u32 = 2;
 /// The driver keeps this much of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1 << 10;
 const MAX_SIBLINGS: u32 = 8;
+/// In tiles. A shorter share loses more by filling a deep pipeline than it gains.
+const MIN_LONG_SHARE: u32 = 16;
 
 pub struct Decode {
     entry: Entry,
@@ -35,14 +37,19 @@ pub struct Decode {
 }
 
 /// The blocks that fit an SM, and the stages of each.
-fn pipeline(tiling: Tiling, values_in_keys: bool, hardware: Hardware) -> Result<(u32, u32)> {
+fn pipeline(
+    tiling: Tiling,
+    values_in_keys: bool,
+    most_blocks: u32,
+    hardware: Hardware,
+) -> Result<(u32, u32)> {
     let bytes = |stages| tiling.shared_bytes(stages, values_in_keys);
     let stages_for = |blocks: u32| {
         let room = (hardware.shared_bytes + RESERVED_BYTES) / blocks - RESERVED_BYTES;
         (2..=MAX_STAGES).rev().find(|&stages| bytes(stages) <= room).map(|stages| (blocks, stages))
     };
     check_range("the shared memory that this head size needs", bytes(2), 0, hardware.shared_bytes)?;
-    Ok((1..=BLOCKS_PER_SM).rev().find_map(stages_for).expect("two stages fit"))
+    Ok((1..=most_blocks).rev().find_map(stages_for).expect("two stages fit"))
 }
 
 /// Gives up a few `shares` if their ends then meet those of work tiles of one length.
@@ -132,15 +139,21 @@ impl Decode {
         // With a few long work tiles, one block fills an SM's bandwidth and leaves room for PDL.
         let is_light =
             !tiling.is_fp8 && tiling.parts == 1 && block_rows == WARP_ROWS && hardware.has_bulk;
-        let has_few = work_tiles as u32 * siblings <= hardware.sms;
-        let (per_sm, stages) = pipeline(tiling, values_in_keys, hardware)?;
-        let per_sm = if is_mla || is_light && has_few { 1 } else { per_sm };
+        // Its warps then keep in step, which suits the DRAM, and a long share has room for more stages.
+        let is_alone = is_light && work_tiles as u32 * siblings <= hardware.sms;
+        let likely_tiles =
+            work_tiles * u128::from(siblings) * u128::from(params.keys.most.div_ceil(tile_keys));
+        let is_long = likely_tiles >= u128::from(MIN_LONG_SHARE * hardware.sms);
+        let most_blocks = if is_alone && is_long { 1 } else { BLOCKS_PER_SM };
+        let (per_sm, stages) = pipeline(tiling, values_in_keys, most_blocks, hardware)?;
+        let per_sm = if is_mla || is_alone { 1 } else { per_sm };
         let (entry, shared_bytes) = match is_mla {
             true => (MLA[params.is_bf16 as usize], MlaMemory::END),
             false => (entry, tiling.shared_bytes(stages, values_in_keys)),
         };
         let shares = (per_sm * hardware.sms / siblings).clamp(1, useful);
         let stage_bytes = tiling.stage_bytes(values_in_keys);
+        let is_whole = |tokens: usize| tokens.is_multiple_of((tiling.keys() / WARPS) as usize);
         let split = Split {
             partials: 0,
             siblings: Divisor::new(siblings),
@@ -154,7 +167,9 @@ impl Decode {
             stages,
             stage_bytes,
             values_offset: if values_in_keys { 0 } else { tiling.key_bytes() },
-            unused: 0,
+            has_whole_slabs: checked.page_tokens().is_none_or(is_whole).into(),
+            is_streamed: (rows(likely) <= block_rows).into(),
+            has_free_warps: (block_rows == WARP_ROWS && !is_alone).into(),
         };
         let (likely_rows, value_dim) = (rows(mean).min(block_rows), params.value_dim);
         Ok(Self {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cache_copy;
 mod checked;
 mod decode;
 mod operands;
@@ -13,6 +14,7 @@ use kvferry_kernels::WARP_LANES;
 use kvferry_kernels::attention::decode::MERGE;
 use kvferry_kernels::attention::{HELPER_THREADS, NAIVE, Schedule};
 
+use self::cache_copy::Copying;
 pub use self::checked::{Checked, check_shape};
 use self::decode::Decode;
 use self::operands::Placed;
@@ -49,6 +51,12 @@ impl Choice {
             0 => [first; 2],
             second => [0, second].map(|bytes| first.next_multiple_of(16) + bytes),
         }
+    }
+
+    /// The copy of the cache comes last, and takes as much as is left of `room`.
+    fn copy(&self, checked: &Checked, room: usize) -> Option<Copying> {
+        let prefill = self.prefill.as_ref().filter(|prefill| prefill.gathers());
+        prefill.and_then(|_| Copying::new(checked, self.workspace()[1], room))
     }
 }
 
@@ -146,8 +154,9 @@ impl<'a> Checked<'a> {
     }
 
     pub fn workspace_bytes(&self, hardware: Hardware) -> Result<usize> {
-        self.inputs
-            .map_or(Ok(0), |inputs| Ok(self.choose(&inputs, hardware, false)?.workspace()[1]))
+        let Some(inputs) = self.inputs else { return Ok(0) };
+        let choice = self.choose(&inputs, hardware, false)?;
+        Ok(choice.copy(self, usize::MAX).map_or(choice.workspace()[1], |copy| copy.end()))
     }
 
     pub fn fused(mut self, hardware: Hardware) -> Result<Computation<'a>> {
@@ -159,16 +168,16 @@ impl<'a> Checked<'a> {
             let reason = "the workspace is shorter than workspace_bytes, so the work is not dealt out evenly";
             choice = Choice { reason, ..self.choose(&inputs, hardware, true)? };
         }
-        let [partials, bytes] = choice.workspace();
-        let workspace = match bytes {
+        let ([partials, bytes], copy) = (choice.workspace(), choice.copy(&self, memory.len()));
+        let workspace = match copy.map_or(bytes, |copy| copy.end()) {
             0 => 0,
-            _ => self.computation.write("the workspace", memory, bytes as u128, 16)?,
+            bytes => self.computation.write("the workspace", memory, bytes as u128, 16)?,
         };
 
         self.params.schedule = Schedule::new(1, self.request.shape.heads as u32, 1, 1);
         let (mut kernels, mut rows_to_merge) = (Vec::new(), 0);
         if let Some(prefill) = &choice.prefill {
-            kernels.push(prefill.launch(&mut self, &inputs, hardware, workspace)?);
+            kernels.push(prefill.launch(&mut self, &inputs, hardware, workspace, copy)?);
         }
         if let Some(decode) = &choice.decode {
             kernels.push(decode.launch(&mut self, &inputs, hardware, workspace + partials as u64));

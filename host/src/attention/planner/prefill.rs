@@ -2,11 +2,12 @@
 
 use bytemuck::Zeroable;
 use kvferry_kernels::attention::{
-    Broadcast, GATHERING, HOPPER, HopperParams, LIST_WORK, MASK_KEYS, MASK_ROWS, PORTABLE, PREPARE,
-    PackedMask, Schedule, Tiling, UNBOUNDED, Variant, WorkList,
+    BOUNDED, Broadcast, GATHERING, HOPPER, HopperParams, LIST_WORK, MASK_KEYS, MASK_ROWS, PORTABLE,
+    PREPARE, PackedMask, Schedule, Tiling, UNBOUNDED, Variant, WorkList,
 };
 use kvferry_kernels::common::divisor::Divisor;
 
+use super::cache_copy::Copying;
 use super::operands::Placed;
 use super::{AttentionShape, Checked, HELPER_WARPS, MAX_WORK_TILES};
 use crate::error::check_range;
@@ -89,7 +90,10 @@ impl Prefill {
         let params = &checked.params;
         let is_hopper = kind != Kind::Portable;
         let resident = hardware.sms as usize * if is_hopper { 1 } else { 2 };
-        let variant = pick_variant(checked, kind, resident, short_queries.is_some())?;
+        let mut variant = pick_variant(checked, kind, resident, short_queries.is_some())?;
+        if kind == Kind::Mapped && variant.is_bf16 && params.is_bounded() {
+            variant = *BOUNDED.iter().find(|own| own.tiling == variant.tiling).unwrap_or(&variant);
+        }
         let rows = variant.tiling.rows as usize;
         let padded = |queries: usize| batch as u128 * queries.div_ceil(rows) as u128;
         let row_tiles = short_queries.map_or(padded(queries), |short| {
@@ -130,6 +134,10 @@ impl Prefill {
         })
     }
 
+    pub fn gathers(&self) -> bool {
+        self.kind == Kind::Gathering
+    }
+
     pub fn lists_work(&self) -> bool {
         self.short_queries.is_some()
     }
@@ -155,6 +163,7 @@ impl Prefill {
         inputs: &[Placed; 3],
         hardware: Hardware,
         workspace: u64,
+        copy: Option<Copying>,
     ) -> Result<String> {
         let AttentionShape { batch, heads, queries, keys, .. } = checked.request.shape;
         let mut params = checked.params;
@@ -192,7 +201,14 @@ impl Prefill {
             Kind::Portable => ("mma.sync", Vec::new()),
             Kind::Gathering => {
                 params.stages_bias = checked.can_stage_bias().into();
-                ("wgmma and cp.async", vec![q.map(params.dim, rows)])
+                let mut maps = vec![q.map(params.dim, rows)];
+                if let Some(copy) = copy {
+                    // Two warps load each tile.
+                    let (own, of_keys) = copy.launch(checked, hardware, workspace, tile_keys / 2);
+                    params.copy = own;
+                    maps.extend(of_keys);
+                }
+                ("wgmma and cp.async", maps)
             }
             Kind::Mapped => {
                 params.pages.box_rows = checked.box_rows(tile_keys);
@@ -209,7 +225,8 @@ impl Prefill {
             checked.computation.launch(entry, &params, work_tiles.min(hardware.sms)).uses_pdl =
                 true;
         }
-        Ok(format!("{unit} on tiles of {rows} x {tile_keys}"))
+        let copied = copy.map(|copy| format!(", with up to {} keys copied first", copy.keys()));
+        Ok(format!("{unit} on tiles of {rows} x {tile_keys}{}", copied.unwrap_or_default()))
     }
 }
 

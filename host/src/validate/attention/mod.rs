@@ -228,11 +228,13 @@ impl AttentionTrial {
 
     /// Poisons the outputs, runs `attention` with a poisoned workspace, and returns the output's bytes.
     pub fn run(&self, attention: Attention) -> Result<Vec<u8>> {
-        let workspace = Guarded::new(
-            &self.device,
-            Element::F16,
-            attention.workspace_bytes(&self.device)?.div_ceil(2),
-        )?;
+        let bytes = attention.workspace_bytes(&self.device)?;
+        self.run_with_workspace(attention, bytes)
+    }
+
+    /// As [`run`](Self::run), with a workspace of `bytes`.
+    pub fn run_with_workspace(&self, attention: Attention, bytes: usize) -> Result<Vec<u8>> {
+        let workspace = Guarded::new(&self.device, Element::F16, bytes.div_ceil(2))?;
         [&self.out, &self.log_sum_exp, &workspace].into_iter().try_for_each(Guarded::poison)?;
         attention.workspace(workspace.memory()).plan(&self.device)?.run()?;
         workspace.read().and(self.out.read()).map(|out| out.bytes)

@@ -10,6 +10,7 @@ use core::f32::consts::{LN_2, LOG2_E};
 
 use cuda_std::thread;
 
+use super::snapshot::Snapshot;
 use super::{Piece, Row, Share, Tiling, WARPS};
 use crate::WARP_LANES;
 use crate::attention::softmax::{OnlineSoftmax, apply_mask, operand, rescale, row_of};
@@ -25,6 +26,13 @@ use crate::cuda::{mma, pdl, shared, warp};
 
 /// A lane's scores of 16 rows on 16 keys.
 type Scores = [f32; 8];
+
+/// A thread's place in its block.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub warp: u32,
+    pub lane: u32,
+}
 
 /// `FP8` is as in [`Params`]. `Q` is a warp's steps of 16 along the head, and `O` its registers of output.
 pub struct Block<
@@ -54,39 +62,34 @@ pub unsafe fn run<
     own_tables: u64,
 ) {
     let (number, is_leader) = (thread::block_idx_x(), thread::thread_idx_x() == 0);
-    // Finding the first piece takes microseconds. So with PDL, a first pass does it while the kernel
-    // before still runs, and the second finds its code and data in the caches.
+    // Finding the first piece takes microseconds. So with PDL it is found while the kernel before
+    // still runs, and found again only if that may have changed the lengths.
     // The barriers keep the compiler from giving each pass code of its own.
     let mut is_early = cfg!(feature = "hopper") && optimisation_barrier(1) != 0;
-    // SAFETY: the same contract. In the last pass, every warp finds the same pieces.
+    // SAFETY: the same contract. Once the lengths hold, every warp finds the same pieces.
     unsafe {
-        let warp = warp::uniform(warp::index_in_block());
+        let (reader, warp) = (GpuReader::new(own_tables), warp::uniform(warp::index_in_block()));
+        let block = Block::<BF16, FP8, PARTS, Q, O> { params, reader, warp };
+        params.split.write_header(number, None, is_leader & !is_early);
         loop {
-            if !is_early {
-                pdl::follow_earlier_kernels();
-                params.split.write_header(number, None, is_leader);
-            }
-            let reader = GpuReader::new(own_tables);
-            let block = Block::<BF16, FP8, PARTS, Q, O> { params, reader, warp };
-            let mut share = Share::new(
-                params,
-                number,
-                Block::<BF16, FP8, PARTS, Q, O>::KEYS,
-                reader.early(is_early),
-            );
-            while let Some(piece) = share.next(params, reader.early(is_early)) {
-                // This also brings the pages that the first loads look up into the caches.
-                let is_wrong = block.has_wrong_tables(&piece, reader.early(is_early));
+            let reader = reader.opaque(true).early(is_early);
+            let lengths = Snapshot::new(params, reader);
+            let mut share =
+                Share::new(params, number, Block::<BF16, FP8, PARTS, Q, O>::KEYS, lengths);
+            loop {
+                let piece = share.next(params, lengths);
                 if is_early {
-                    break;
+                    pdl::follow_earlier_kernels();
+                    params.split.write_header(number, None, is_leader);
+                    is_early = optimisation_barrier(0) != 0;
+                    if !lengths.still_holds(params) {
+                        break;
+                    }
                 }
+                let Some(piece) = piece else { return };
                 params.split.write_header(number, Some(&piece), is_leader);
-                block.attend(&piece, is_wrong);
+                block.attend(&piece);
             }
-            if !is_early {
-                return;
-            }
-            is_early = optimisation_barrier(0) != 0;
         }
     }
 }
@@ -109,6 +112,16 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
         optimisation_barrier(self.warp)
     }
 
+    /// Only a small head on Hopper has the registers to keep its lanes' addresses through the loop.
+    #[inline(always)]
+    fn place(&self, kept: Place) -> Place {
+        if PARTS == 1 && cfg!(feature = "hopper") {
+            kept
+        } else {
+            Place { warp: self.warp(), lane: warp::opaque_lane() }
+        }
+    }
+
     /// The log2 of a piece's groups of 16 rows. Warps that are left over split each tile's keys.
     #[inline(always)]
     pub fn row_bits(piece: &Piece) -> u32 {
@@ -116,18 +129,23 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
     }
 
     #[inline(always)]
-    unsafe fn has_wrong_tables(&self, piece: &Piece, reader: GpuReader) -> bool {
+    unsafe fn has_wrong_tables(&self, piece: &Piece) -> bool {
         let (params, keys) = (self.params, piece.keys_to_check(self.params, Self::KEYS));
         let threads = (self.warp() * WARP_LANES + warp::opaque_lane(), WARPS * WARP_LANES);
         // SAFETY: the module's contract.
         params.has_tables_to_check()
             && unsafe {
-                warp::any_in_block(params.has_wrong_tables::<4>(&piece.work, keys, threads, reader))
+                warp::any_in_block(params.has_wrong_tables::<4>(
+                    &piece.work,
+                    keys,
+                    threads,
+                    self.reader.opaque(true),
+                ))
             }
     }
 
     #[inline(always)]
-    unsafe fn attend(&self, piece: &Piece, has_wrong_tables: bool) {
+    unsafe fn attend(&self, piece: &Piece) {
         let (params, stages) = (self.params, self.params.split.stages);
         let (group, row_groups) = (self.warp() / PARTS, 1 << Self::row_bits(piece));
         let (row_group, first_slice) = (group & (row_groups - 1), group & !(row_groups - 1));
@@ -135,26 +153,36 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
             let first = row_group * WARP_ROWS + warp::opaque_lane() / 4;
             [0, 8].map(|row| piece.row(params, first + row))
         };
-        let (mut out, mut softmax) = ([0.0; O], OnlineSoftmax::NEW.nan_if(has_wrong_tables));
         // SAFETY: the module's contract; a barrier parts each stage's copy from its readers.
         unsafe {
-            // 1. Prologue: fill all stages but one, and load Q.
-            let mut loader = self.start_loading(piece);
+            // 1. Prologue: fill all stages but one, load Q, and check the tables.
+            let kept = Place { warp: self.warp(), lane: warp::opaque_lane() };
+            let mut loader = self.start_loading(piece, kept);
             let (queries, factors) = self.load_queries(piece, own_rows());
+            let mut softmax = OnlineSoftmax::NEW.nan_if(self.has_wrong_tables(piece));
+            let mut out = [0.0; O];
             let scale = if params.softcap == 0.0 { params.scale * LN_2 } else { params.softcap };
             let scales = factors.map(|own| own * scale * params.cache_scale(0, piece.work.head));
-            let visible = own_rows().map(|row| params.visible(&piece.work, row.query));
+            let [first, last] = [0, piece.rows].map(|row| piece.row(params, row).query);
+            let has_bias = params.bias.address != 0;
+            let clear =
+                if has_bias { 0..0 } else { params.clear_keys(&piece.work, first..last + 1) };
 
             let (mut tile, mut stage) = (piece.tiles.start, 0);
             while tile < piece.tiles.end {
                 // 2. Wait for this tile, and refill the stage of the one before.
-                match stages {
-                    2 => shared::wait_for_copies::<0>(),
-                    3 => shared::wait_for_copies::<1>(),
-                    _ => shared::wait_for_copies::<2>(),
+                shared::wait_for_copies::<2>();
+                if stages <= 3 {
+                    shared::wait_for_copies::<1>();
                 }
-                thread::sync_threads();
-                self.load_next(piece, &mut loader);
+                if stages <= 2 {
+                    shared::wait_for_copies::<0>();
+                }
+                match PARTS == 1 && params.split.has_free_warps != 0 {
+                    true => warp::sync(),
+                    false => thread::sync_threads(),
+                }
+                self.load_next(piece, &mut loader, self.place(kept));
 
                 let mut step = 0;
                 while step < row_groups {
@@ -162,22 +190,26 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
                     let (keys, key) =
                         (self.stage(stage) + slice * ROW_BYTES, tile * Self::KEYS + slice);
                     // 3. S = Q Kᵀ, summed over the head's parts.
-                    let scores = self.scores(&queries, keys);
+                    let scores = self.scores(&queries, keys, self.place(kept));
                     let mut scores =
                         self.add_parts(array::from_fn(|at| scores[at] * scales[row_of(at)]), step);
                     // 4. Soft cap, bias and masks.
                     if params.softcap != 0.0 {
                         scores = scores.map(|score| tanh(score) * (params.scale * LN_2));
                     }
-                    let lane = warp::opaque_lane();
-                    let bits = [0, 1].map(|row| range_bits(lane, key, visible[row].clone()));
-                    if params.is_dense() | (params.bias.address != 0) {
-                        scores = self.biased(piece, own_rows(), key, scores, bits);
+                    if (key < clear.start) | (key + WARP_ROWS > clear.end) {
+                        let (rows, lane) = (own_rows(), warp::opaque_lane());
+                        let visible = |row: Row| params.visible(&piece.work, row.query);
+                        let bits = rows.map(|row| range_bits(lane, key, visible(row)));
+                        if params.is_dense() | has_bias {
+                            scores = self.biased(piece, rows, key, scores, bits);
+                        }
+                        apply_mask(&mut scores, bits);
                     }
-                    apply_mask(&mut scores, bits);
                     // 5. Online softmax, and O += P V.
                     rescale(&mut out, softmax.update(&mut scores, [LOG2_E; 2]));
-                    self.add_values(&mut out, &scores, keys + params.split.values_offset);
+                    let values = keys + params.split.values_offset;
+                    self.add_values(&mut out, &scores, values, self.place(kept));
                     step += 1;
                 }
                 (tile, stage) = (tile + 1, if stage + 1 == stages { 0 } else { stage + 1 });
@@ -231,9 +263,9 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
     }
 
     #[inline(always)]
-    unsafe fn scores(&self, queries: &[[u32; 4]; Q], keys: u32) -> Scores {
+    unsafe fn scores(&self, queries: &[[u32; 4]; Q], keys: u32, own: Place) -> Scores {
         // Two chains of sums hide the tensor cores' latency.
-        let (mut chains, place) = ([[0.0; 8]; 2], right_operand_place(warp::opaque_lane()));
+        let (mut chains, place) = ([[0.0; 8]; 2], right_operand_place(own.lane));
         for pair in 0..if Self::IS_FP8 { Q.div_ceil(2) } else { Q } {
             // SAFETY: the module's contract.
             unsafe {
@@ -283,9 +315,8 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
     }
 
     #[inline(always)]
-    unsafe fn add_values(&self, out: &mut [f32; O], weights: &Scores, values: u32) {
-        let (weights, place) =
-            (operand::<BF16, 8>(weights, 0), left_operand_place(warp::opaque_lane()));
+    unsafe fn add_values(&self, out: &mut [f32; O], weights: &Scores, values: u32, own: Place) {
+        let (weights, place) = (operand::<BF16, 8>(weights, 0), left_operand_place(own.lane));
         for pair in 0..if Self::IS_FP8 { O / 16 } else { O / 8 } {
             // SAFETY: the module's contract.
             unsafe {

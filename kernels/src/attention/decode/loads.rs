@@ -1,11 +1,13 @@
-//! The decode kernel's loads. Each row is looked up for itself, so pages may have any size.
+//! The decode kernel's loads. Small pages are looked up for each row, so they may have any size.
 
 use core::array;
 
-use super::kernel::Block;
+use super::kernel::{Block, Place};
 use super::{Piece, Row, WARPS};
+use crate::attention::View;
 use crate::attention::fp8::queries_as_f16;
-use crate::common::tile::{CHUNK_BYTES, ROW_BYTES, swizzled};
+use crate::common::tile::{CHUNK_BYTES, ROW_BYTES};
+use crate::cuda::shared::Policy;
 use crate::cuda::{memory, shared, warp};
 
 /// A warp copies a whole line of this many rows at once.
@@ -26,72 +28,100 @@ impl<const BF16: bool, const FP8: u32, const PARTS: u32, const Q: usize, const O
     /// The rows of a tile that one warp copies.
     const OWN_ROWS: u32 = Self::KEYS / WARPS;
 
+    /// The key that a lane looks up: the first of its warp's, if they lie in one page.
     #[inline(always)]
-    fn own_key(&self, tile: u32) -> u32 {
-        tile * Self::KEYS + self.warp() * Self::OWN_ROWS + warp::opaque_lane() % Self::OWN_ROWS
+    fn own_key(&self, tile: u32, Place { warp, lane }: Place) -> u32 {
+        let row = if self.params.split.has_whole_slabs != 0 { 0 } else { lane % Self::OWN_ROWS };
+        tile * Self::KEYS + warp * Self::OWN_ROWS + row
     }
 
     #[inline(always)]
-    fn page(&self, piece: &Piece, tile: u32) -> u32 {
+    fn page(&self, piece: &Piece, tile: u32, own: Place) -> u32 {
         match tile < piece.tiles.end {
-            true => self.params.listed_page(&piece.work, self.own_key(tile), self.reader),
+            true => self.params.listed_page(&piece.work, self.own_key(tile, own), self.reader),
             false => 0,
         }
     }
 
     #[inline(always)]
-    pub(super) unsafe fn start_loading(&self, piece: &Piece) -> Loader {
+    pub(super) unsafe fn start_loading(&self, piece: &Piece, own: Place) -> Loader {
         let tile = piece.tiles.start;
-        let mut loader = Loader { tile, stage: 0, page: self.page(piece, tile) };
+        let mut loader = Loader { tile, stage: 0, page: self.page(piece, tile, own) };
         while loader.stage + 1 < self.params.split.stages {
             // SAFETY: the kernel's contract, and the last epilogue has finished with the stages.
-            unsafe { self.load_next(piece, &mut loader) };
+            unsafe { self.load_next(piece, &mut loader, own) };
         }
         loader
     }
 
     /// Past the piece's end the group of copies is empty, so that the count of groups stays right.
     #[inline(always)]
-    pub(super) unsafe fn load_next(&self, piece: &Piece, loader: &mut Loader) {
+    pub(super) unsafe fn load_next(&self, piece: &Piece, loader: &mut Loader, own: Place) {
         let (params, work, Loader { tile, stage, page }) = (self.params, &piece.work, *loader);
         let next = if stage + 1 == params.split.stages { 0 } else { stage + 1 };
-        *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1) };
-        if tile < piece.tiles.end {
-            let key = self.own_key(tile);
-            let address = |view| params.row_at(view, work, work.head, key, page);
-            let ([key_atoms, value_atoms], to) = (Self::TILING.atoms(), self.stage(stage));
-            // SAFETY: the kernel's contract; the caller has waited for the stage's readers.
-            unsafe {
-                self.copy(to, key_atoms, address(&params.k), params.dim);
-                if let offset @ 1.. = params.split.values_offset {
-                    self.copy(to + offset, value_atoms, address(&params.v), params.value_dim);
-                }
+        *loader = Loader { tile: tile + 1, stage: next, page: self.page(piece, tile + 1, own) };
+        let (key, row) = (self.own_key(tile, own), own.lane / 8);
+        // SAFETY: the kernel's contract; the caller has waited for the stage's readers.
+        unsafe {
+            if tile < piece.tiles.end && params.split.has_whole_slabs != 0 {
+                let (used, token) = (params.used_keys(work), params.pages.tokens.div_rem(key).1);
+                let count = if params.has_page(page) { used.end - used.start } else { 0 };
+                let exists =
+                    |pass: u32| (key + row + pass * ROWS_AT_ONCE).wrapping_sub(used.start) < count;
+                self.copy(stage, own, |view| {
+                    let unpaged = view.coordinates(work.batch, work.key_start, key);
+                    let (outer, token) = if params.is_paged() { (page, token) } else { unpaged };
+                    let (first, step) = (view.at(work.head, (outer, token + row)), view.token);
+                    move |pass| (first + u64::from(pass * ROWS_AT_ONCE) * step, exists(pass))
+                });
+            } else if tile < piece.tiles.end {
+                self.copy(stage, own, |view| {
+                    let address = params.row_at(view, work, work.head, key, page);
+                    move |pass| {
+                        let from = warp::shuffle_wide(address, pass * ROWS_AT_ONCE + row);
+                        (from, from != 0)
+                    }
+                });
             }
         }
         shared::commit_copies();
     }
 
-    /// Lane `i` gives the address of the warp's row `i`, or 0 for a row of zeros.
+    /// For K or V, `rows_of` gives the address of this lane's row in each pass, and whether it exists or is zeros.
     #[inline(always)]
-    unsafe fn copy(&self, tile: u32, atoms: u32, address: u64, dim: u32) {
-        let (lane, bytes) = (warp::opaque_lane(), dim * Self::TILING.element_bytes());
-
-        for pass in 0..Self::OWN_ROWS / ROWS_AT_ONCE {
-            let (row, chunk) = (pass * ROWS_AT_ONCE + lane / 8, lane % 8);
-            let to = tile + swizzled(Self::KEYS, self.warp() * Self::OWN_ROWS + row, chunk);
-            // SAFETY: the kernel's contract, and rows and columns are checked.
-            unsafe {
-                let from = warp::shuffle_wide(address, row);
+    unsafe fn copy<R: Fn(u32) -> (u64, bool)>(
+        &self,
+        stage: u32,
+        own: Place,
+        rows_of: impl Fn(&View) -> R,
+    ) {
+        let (params, chunk) = (self.params, own.lane % 8);
+        let (row, policy) =
+            (own.warp * Self::OWN_ROWS + own.lane / 8, Policy::new(params.split.is_streamed != 0));
+        // The swizzle repeats every eight rows. An XOR leaves ptxas no term to take out of the sum.
+        let first = self.stage(stage) + row * ROW_BYTES;
+        let firsts = [0, ROWS_AT_ONCE]
+            .map(|later| (first + later * ROW_BYTES) ^ ((chunk ^ (row + later)) % 8 * CHUNK_BYTES));
+        let copy = |tile: u32, atoms: u32, view: &View, dim: u32| {
+            let row_at = rows_of(view);
+            for pass in 0..Self::OWN_ROWS / ROWS_AT_ONCE {
+                let (to, (from, has_row)) =
+                    (firsts[pass as usize % 2] + tile + pass / 2 * 8 * ROW_BYTES, row_at(pass));
                 for atom in 0..atoms {
                     let offset = atom * ROW_BYTES + chunk * CHUNK_BYTES;
-                    let exists = (from != 0) & (offset < bytes);
-                    shared::copy_chunk(
-                        to + atom * Self::KEYS * ROW_BYTES,
-                        from + u64::from(offset),
-                        exists,
-                    );
+                    let exists = has_row & (offset < dim * Self::TILING.element_bytes());
+                    let to = to + atom * Self::KEYS * ROW_BYTES;
+                    // SAFETY: the kernel's contract, and rows and columns are checked.
+                    unsafe {
+                        shared::copy_chunk_under(policy, to, from + u64::from(offset), exists)
+                    };
                 }
             }
+        };
+        let [key_atoms, value_atoms] = Self::TILING.atoms();
+        copy(0, key_atoms, &params.k, params.dim);
+        if params.split.values_offset != 0 {
+            copy(Self::TILING.key_bytes(), value_atoms, &params.v, params.value_dim);
         }
     }
 

@@ -16,13 +16,15 @@ mod merge;
 mod mla;
 #[cfg(target_arch = "nvptx64")]
 pub mod partial;
+#[cfg(all(target_arch = "nvptx64", feature = "decode"))]
+mod snapshot;
 mod split;
 mod tiling;
 
-pub use split::{Piece, Row, Share, Split};
+pub use split::{Piece, Row, Sequences, Share, Split};
 pub use tiling::{MlaMemory, Tiling, WARPS};
 
-use super::{HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
+use super::{COPY_CACHE, HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
 use crate::WARP_LANES;
 use crate::common::element::{E4M3, E5M2};
 use crate::common::tile::WARPGROUP_THREADS;
@@ -86,10 +88,10 @@ pub const MLA: [Entry; 2] = [
 /// which halves its registers, so that it can wait on an SM beside a block of the decode kernel.
 pub const MERGE: Entry = Entry::new::<Params>("kvferry_attention_merge", 2 * HELPER_THREADS, 0);
 
-/// Prefill's two helpers are here too, since they need a build for sm_90 to use PDL.
+/// Prefill's helpers are here too, since they need a build for sm_90 to use PDL.
 pub const MODULE: Module = Module {
     name: "decode",
-    entries: &crate::entries_of!(VARIANTS; MERGE, PREPARE, LIST_WORK),
+    entries: &crate::entries_of!(VARIANTS; MERGE, PREPARE, LIST_WORK, COPY_CACHE),
     builds: Builds::Both,
     is_unrolled: true,
 };

@@ -27,7 +27,6 @@ pub struct Split {
     pub block_rows: u32,
     pub blocks: u32,
     pub head_tiles: u32,
-    pub unused: u32,
     /// Longer sequences are left to the prefill kernel.
     pub most_queries: u32,
     /// Keeps positions within 31 bits. A work tile's last position stands for any further tiles.
@@ -36,6 +35,12 @@ pub struct Split {
     pub stage_bytes: u32,
     /// From a stage's K to its V, which is 0 if V is the start of K.
     pub values_offset: u32,
+    /// Whether the rows that a warp copies of a tile always lie in one page.
+    pub has_whole_slabs: u32,
+    /// Whether only one block reads each key, so that L2 need not keep it.
+    pub is_streamed: u32,
+    /// Whether warps need not wait for one another, each reading only the keys that it copies.
+    pub has_free_warps: u32,
 }
 
 impl Split {
@@ -110,6 +115,18 @@ impl Piece {
     }
 }
 
+/// Tells of a sequence's starts and lengths. The whole warp asks, each lane about any sequence.
+pub trait Sequences: Copy {
+    fn sequence(self, params: &Params, batch: u32) -> WorkTile;
+}
+
+impl<R: Reader> Sequences for R {
+    #[inline(always)]
+    fn sequence(self, params: &Params, batch: u32) -> WorkTile {
+        params.work_tile_at(batch, 0, 0, self)
+    }
+}
+
 /// What is left of a block's share. The whole warp calls its functions.
 pub struct Share {
     block: u32,
@@ -139,8 +156,8 @@ impl Share {
     }
 
     #[inline(always)]
-    fn positions(&self, params: &Params, batch: u32, reader: impl Reader) -> u32 {
-        let work = params.work_tile_at(batch.min(params.batch - 1), 0, 0, reader);
+    fn positions(&self, params: &Params, batch: u32, sequences: impl Sequences) -> u32 {
+        let work = sequences.sequence(params, batch.min(params.batch - 1));
         let [row_tiles, keys] = self.extents(params, &work);
         if batch < params.batch {
             row_tiles * params.split.head_tiles * (keys + Split::OVERHEAD)
@@ -157,13 +174,14 @@ impl Share {
     }
 
     #[inline(always)]
-    pub fn new(params: &Params, block: u32, tile: u32, reader: impl Reader) -> Self {
+    pub fn new(params: &Params, block: u32, tile: u32, sequences: impl Sequences) -> Self {
         let all = Self { block, tile, position: 0, length: 0, end: 0, cursor: (0, 0) };
         let (siblings, is_even) = (params.split.siblings, Self::is_even(params));
         let (mut sums, mut batch) = (each(|_, _| 0u32), 0);
         while batch < if is_even { 1 } else { params.batch } {
-            sums =
-                each(|at, lane| sums[at].wrapping_add(all.positions(params, batch + lane, reader)));
+            sums = each(|at, lane| {
+                sums[at].wrapping_add(all.positions(params, batch + lane, sequences))
+            });
             batch += WARP_LANES;
         }
         let total =
@@ -178,17 +196,17 @@ impl Share {
 
     /// The sequence that `position` lies in, and how far into it.
     #[inline(always)]
-    fn seek(&mut self, params: &Params, reader: impl Reader) -> Option<(u32, u32)> {
+    fn seek(&mut self, params: &Params, sequences: impl Sequences) -> Option<(u32, u32)> {
         if Self::is_even(params) {
             if params.batch == 1 {
                 return Some((0, self.position));
             }
-            let each = self.positions(params, 0, reader).max(1);
+            let each = self.positions(params, 0, sequences).max(1);
             return Some((self.position / each, self.position % each));
         }
         while self.cursor.0 < params.batch {
             let (batch, ahead) = (self.cursor.0, self.position.wrapping_sub(self.cursor.1));
-            let own = each(|_, lane| self.positions(params, batch + lane, reader));
+            let own = each(|_, lane| self.positions(params, batch + lane, sequences));
             let (earlier, sum) = prefix_sum(own);
             let found = first(each(|at, _| earlier[at].wrapping_add(own[at]) > ahead));
             let passed = if found < WARP_LANES { shuffle(earlier, |_| found)[0] } else { sum };
@@ -201,12 +219,12 @@ impl Share {
     }
 
     #[inline(always)]
-    pub fn next(&mut self, params: &Params, reader: impl Reader) -> Option<Piece> {
+    pub fn next(&mut self, params: &Params, sequences: impl Sequences) -> Option<Piece> {
         let (split, group) = (&params.split, params.group);
         while self.position < self.end {
             // 1. Find the work tile, and this share's positions in it.
-            let (batch, ahead) = self.seek(params, reader)?;
-            let work = params.work_tile_at(batch, 0, 0, reader);
+            let (batch, ahead) = self.seek(params, sequences)?;
+            let work = sequences.sequence(params, batch);
             let [row_tiles, keys] = self.extents(params, &work);
             let cost = keys.saturating_add(Split::OVERHEAD);
             let (number, from) = (ahead / cost, ahead % cost);

@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use super::Block;
 use crate::attention::softmax::{
-    OnlineSoftmax, apply_mask, apply_softcap, is_bounded, operand, rescale, window_bits,
+    OnlineSoftmax, apply_mask, apply_softcap, operand, rescale, window_bits,
 };
 use crate::attention::{MASK_KEYS, WorkTile};
 use crate::common::tile::{Descriptor, ROW_BYTES, WARP_ROWS, WARPGROUP_ROWS, WARPGROUP_THREADS};
@@ -44,12 +44,20 @@ impl<
     const DIM: u32,
 > Block<'_, BF16, GATHERS, ROWS, S, O, DIM>
 {
+    /// Of each eight under a soft cap. The smaller the head, the less its products hide.
+    const EMULATED_EXPONENTIALS: usize = match DIM {
+        _ if GATHERS => 0,
+        64 => 4,
+        128 => 0,
+        _ => 0,
+    };
+
     #[inline(always)]
     pub(super) unsafe fn consume(mut self, warp: u32) {
         // SAFETY: the module's contract.
         unsafe {
             if warp / 4 == Self::CONSUMERS - 1 {
-                Self::ping_pong_arrive(warp);
+                self.ping_pong_arrive(warp);
             }
             while let Some((number, tiles)) = self.receive() {
                 let work = self.params.work_tile(number, ROWS, self.reader);
@@ -82,7 +90,7 @@ impl<
             }
             // Takes up the last arrival, so that no barrier is left half full.
             if warp / 4 == 0 {
-                Self::ping_pong_wait(warp);
+                self.ping_pong_wait(warp);
             }
         }
     }
@@ -164,10 +172,10 @@ impl<
             while key != end_key {
                 // 2. In this warpgroup's half of the ping-pong, issue this tile's S = Q Kᵀ and
                 //    the previous tile's O += P V.
-                Self::ping_pong_wait(warp);
+                self.ping_pong_wait(warp);
                 self.start_scores(&mut scores, warp);
                 self.start_output(out, &weights);
-                Self::ping_pong_arrive(warp);
+                self.ping_pong_arrive(warp);
 
                 // 3. Mask and online softmax, while P V runs.
                 wgmma::wait::<1>();
@@ -212,11 +220,12 @@ impl<
                 block.keys.release_by(block.key_readers());
                 block.keys.advance();
             };
-            // Three consumers have no registers to spare, and all tiles of one head size must agree.
-            let has_registers = if GATHERS { DIM != 256 } else { DIM != 64 };
-            if BF16 && has_registers && is_bounded(params) && !self.has_bias() {
+            // All tiles of one head size must agree. The largest of the small heads have kernels of their own.
+            let has_both = if GATHERS { DIM != 256 } else { Self::CONSUMERS == 1 || DIM > 128 };
+            let is_bounded = BF16 && has_both && params.is_bounded() && !self.has_bias();
+            if self.is_only_bounded || is_bounded {
                 let mask = is_masked.then_some(|| self.bits(&Self::recall(work, warp), warp, key));
-                softmax.update_bounded(scores, params, mask);
+                softmax.update_bounded(scores, params, Self::EMULATED_EXPONENTIALS, mask);
                 release(self);
                 return [1.0; 2];
             }
@@ -313,17 +322,24 @@ impl<
         [0, 128].map(|offset| unsafe { shared::load_u32(first + offset) } >> (key % MASK_KEYS / 4))
     }
 
+    /// Under a soft cap the softmax outlasts the products, so taking turns would only add waits.
+    /// Three consumers spill without the barriers, since ptxas then overlaps too much.
     #[inline(always)]
-    unsafe fn ping_pong_wait(warp: u32) {
-        if Self::CONSUMERS > 1 {
+    fn ping_pongs(&self) -> bool {
+        Self::CONSUMERS > 1 + u32::from(self.is_only_bounded)
+    }
+
+    #[inline(always)]
+    unsafe fn ping_pong_wait(&self, warp: u32) {
+        if self.ping_pongs() {
             // SAFETY: the warpgroup before this one arrives once for each wait.
             unsafe { named_barrier::sync(FIRST_PING_PONG_BARRIER + warp / 4, PING_PONG_THREADS) }
         }
     }
 
     #[inline(always)]
-    unsafe fn ping_pong_arrive(warp: u32) {
-        if Self::CONSUMERS > 1 {
+    unsafe fn ping_pong_arrive(&self, warp: u32) {
+        if self.ping_pongs() {
             let next = if warp / 4 + 1 == Self::CONSUMERS { 0 } else { warp / 4 + 1 };
             // SAFETY: the module's contract.
             unsafe { named_barrier::arrive(FIRST_PING_PONG_BARRIER + next, PING_PONG_THREADS) }

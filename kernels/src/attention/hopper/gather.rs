@@ -1,6 +1,8 @@
 //! The producer of a kernel that gathers. Two warps copy each tile of K with `cp.async`, half of its
 //! rows each, and two copy V. Each row is looked up for itself, so pages may have any size.
 //!
+//! Tiles that are in the workspace's [copy](crate::attention::CacheCopy) come from there, with TMA.
+//!
 //! FP8 is widened to f16 where it lands: a lane copies each chunk to the first of the two that it
 //! becomes, and later reads back only what it copied. So that takes neither memory nor a barrier.
 
@@ -11,13 +13,14 @@ use cuda_std::thread;
 use super::Block;
 use super::producer::Verdict;
 use crate::WARP_LANES;
+use crate::attention::WorkTile;
 use crate::common::element::E5M2;
 use crate::common::simt::rolled;
-use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES, ROW_BYTES, swizzled};
+use crate::common::tile::{ATOM_COLUMNS, CHUNK_BYTES, ROW_BYTES, TENSOR_MAP_BYTES, swizzled};
 use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::float::widen_fp8;
 use crate::cuda::pipeline::Pipeline;
-use crate::cuda::{shared, tma, warp};
+use crate::cuda::{memory, shared, tma, warp};
 
 /// The lanes that copy a row of an atom: of 16-bit elements, and of FP8.
 const WIDE_LANES: u32 = 8;
@@ -86,9 +89,19 @@ impl<
                     _ => {}
                 }
 
-                // 2. Copy its tiles. Each one's pages are looked up while the last one's rows arrive.
+                // 2. Load the tiles that are in the workspace.
+                let (tiles, span) = (self.candidate_tiles(&work), params.copy.span_at(work.batch));
+                let [shift, end] = memory::load_pair(span, params.copy.spans != 0);
+                let rest = (end / Self::KEYS).max(tiles.start)..tiles.end;
+                self.for_each_tile_of(
+                    &work,
+                    tiles.start..rest.start.min(rest.end),
+                    |block, key| block.load_rows(&mut share, &work, key, key.wrapping_add(shift)),
+                );
+
+                // 3. Copy the rest. Each one's pages are looked up while the last one's rows arrive.
                 let mut is_copying = false;
-                self.for_each_tile(&work, |block, key| {
+                self.for_each_tile_of(&work, rest, |block, key| {
                     let first = key + share.warp() % 2 * Self::OWN_ROWS + warp::opaque_lane();
                     let keys = [first, first + WARP_LANES];
                     let pages = keys.map(|key| params.listed_page(&work, key, block.reader));
@@ -113,7 +126,7 @@ impl<
                     self.finish_copies(&mut share);
                 }
 
-                // 3. The consumers have two tiles left, which hides this.
+                // 4. The consumers have two tiles left, which hides this.
                 match warp {
                     0 => number = self.claim_after(number),
                     3 if params.has_tables_to_check() => {
@@ -125,15 +138,44 @@ impl<
         }
     }
 
+    /// Loads the warp's rows of the tile from `key`, which starts at `row` of the workspace's copy.
+    #[inline(always)]
+    unsafe fn load_rows(&self, share: &mut Share, work: &WorkTile, key: u32, row: u32) {
+        let (own_row, map) = (share.warp() % 2 * Self::OWN_ROWS, share.pick(1, 2));
+        // SAFETY: the module's contract, and the stage is empty.
+        unsafe {
+            share.pipeline.wait_until_empty();
+            if share.warp() == 0 {
+                self.load_mask(share.pipeline, work, key, 0);
+            }
+            if warp::lane() == 0 {
+                share.pipeline.fill(Self::TILING.key_bytes() / 2);
+                for atom in 0..DIM / ATOM_COLUMNS {
+                    tma::load_box(
+                        Self::tile(share) + (atom * Self::KEYS + own_row) * ROW_BYTES,
+                        self.maps + map * TENSOR_MAP_BYTES,
+                        [atom * ATOM_COLUMNS, row + own_row, self.params.kv_head(work), 0],
+                        share.pipeline.full(),
+                    );
+                }
+            }
+            warp::sync();
+        }
+        share.pipeline.advance();
+    }
+
+    #[inline(always)]
+    fn tile(share: &Share) -> u32 {
+        let tiles = shared::base() + share.pick(Self::MEMORY.keys, Self::MEMORY.values);
+        tiles + share.pipeline.stage * Self::TILING.key_bytes()
+    }
+
     /// Where this lane's chunk of the first atom goes, when its warp copies the rows from `row`.
     #[inline(always)]
     fn landing<const LANES: u32>(share: &Share, row: u32) -> u32 {
         let (lane, first_row) = (warp::opaque_lane(), share.warp() % 2 * Self::OWN_ROWS + row);
-        let tiles = shared::base() + share.pick(Self::MEMORY.keys, Self::MEMORY.values);
         let chunk = lane % LANES * (WIDE_LANES / LANES);
-        tiles
-            + share.pipeline.stage * Self::TILING.key_bytes()
-            + swizzled(Self::KEYS, first_row + lane / LANES, chunk)
+        Self::tile(share) + swizzled(Self::KEYS, first_row + lane / LANES, chunk)
     }
 
     /// Lane `i` gives the addresses of the warp's rows `i` and `32 + i`, or 0 for a row of zeros.

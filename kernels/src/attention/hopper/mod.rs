@@ -41,6 +41,8 @@ struct Block<
     params: &'a Params,
     reader: GpuReader,
     maps: u64,
+    /// A constant, which is set if the kernel serves only bounded weights.
+    is_only_bounded: bool,
     keys: Pipeline,
     values: Pipeline,
     queries: Pipeline,
@@ -51,7 +53,7 @@ struct Block<
 }
 
 macro_rules! kernel {
-    ($name:ident, $gathers:literal) => {
+    ($name:ident, $gathers:literal, $bounded:literal) => {
         /// # Safety
         /// The launch is that of a checked plan for this tiling.
         #[inline(always)]
@@ -66,13 +68,14 @@ macro_rules! kernel {
             addresses: [u64; 2],
         ) {
             // SAFETY: the same contract.
-            unsafe { Block::<BF16, $gathers, ROWS, S, O, DIM>::run(params, addresses) }
+            unsafe { Block::<BF16, $gathers, ROWS, S, O, DIM>::run(params, addresses, $bounded) }
         }
     };
 }
 
-kernel!(run_mapped, false);
-kernel!(run_gathering, true);
+kernel!(run_mapped, false, false);
+kernel!(run_bounded, false, true);
+kernel!(run_gathering, true, false);
 
 /// Zeroes the rows of a tile of V, from `key`, that are not `used`. Of `warps`, this is number `warp`.
 ///
@@ -115,7 +118,7 @@ impl<
     const CONSUMER_WARPS: u32 = ROWS / WARP_ROWS;
 
     #[inline(always)]
-    unsafe fn run(params: &HopperParams, [maps, own_tables]: [u64; 2]) {
+    unsafe fn run(params: &HopperParams, [maps, own_tables]: [u64; 2], is_only_bounded: bool) {
         let HopperMemory { stages, barriers, .. } = Self::MEMORY;
         let pipeline =
             |index: usize, stages| Pipeline::new(shared::base() + barriers[index], stages);
@@ -123,8 +126,9 @@ impl<
         unsafe {
             let block = Block::<BF16, GATHERS, ROWS, S, O, DIM> {
                 params: &params.common,
-                reader: GpuReader::new(own_tables),
+                reader: GpuReader::new(own_tables).opaque(GATHERS),
                 maps,
+                is_only_bounded,
                 keys: pipeline(0, stages),
                 values: pipeline(1, stages),
                 queries: pipeline(2, 1),

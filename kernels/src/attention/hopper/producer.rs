@@ -46,15 +46,15 @@ impl<
         }
     }
 
-    /// Gives `visit` the first of each 32 tiles, and a bit for each that is not skipped.
+    /// Gives `visit` the first of each 32 of `tiles`, and a bit for each that is not skipped.
     #[inline(always)]
     unsafe fn for_visible_tiles(
         &mut self,
         work: &WorkTile,
+        tiles: Range<u32>,
         mut visit: impl FnMut(&mut Self, u32, u32),
     ) {
-        let (params, tiles) = (self.params, self.candidate_tiles(work));
-        let mut first = tiles.start;
+        let (params, mut first) = (self.params, tiles.start);
         while first < tiles.end {
             let tile = first + warp::lane();
             // SAFETY: the module's contract, and the tile is one of the work tile's.
@@ -70,9 +70,17 @@ impl<
 
     /// Gives `load` each visible tile's first key.
     #[inline(always)]
-    pub(super) unsafe fn for_each_tile(
+    unsafe fn for_each_tile(&mut self, work: &WorkTile, load: impl FnMut(&mut Self, u32)) {
+        // SAFETY: the module's contract.
+        unsafe { self.for_each_tile_of(work, self.candidate_tiles(work), load) }
+    }
+
+    /// The same for some of the [candidates](Self::candidate_tiles).
+    #[inline(always)]
+    pub(super) unsafe fn for_each_tile_of(
         &mut self,
         work: &WorkTile,
+        tiles: Range<u32>,
         mut load: impl FnMut(&mut Self, u32),
     ) {
         pdl::follow_earlier_kernels();
@@ -84,7 +92,7 @@ impl<
             }
         };
         // SAFETY: the module's contract.
-        unsafe { self.for_visible_tiles(work, visit) }
+        unsafe { self.for_visible_tiles(work, tiles, visit) }
     }
 
     /// The coordinates of this lane's box of a tile.
@@ -148,7 +156,9 @@ impl<
         }
         // SAFETY: the module's contract.
         unsafe {
-            self.for_visible_tiles(work, |_, _, visible| count += visible.count_ones());
+            self.for_visible_tiles(work, self.candidate_tiles(work), |_, _, visible| {
+                count += visible.count_ones()
+            });
             self.send(number, count);
         }
     }
