@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::element::{BF16, F16, F32};
 use kvferry_kernels::common::table::Table;
-use kvferry_kernels::conv::direct::Patch;
+use kvferry_kernels::conv::direct::{Patch, Quad};
 use kvferry_kernels::conv::{Cast, HopperParams, Params, Sum, Tiling};
 
 use super::planner::{self, cast};
@@ -224,6 +224,12 @@ fn a_patch_brings_each_filter_the_terms_of_its_window() {
     let mut rng = fastrand::Rng::with_seed(7);
     for round in 0..120 {
         let [groups, seen, each] = [1..6, 1..10, 1..20].map(|range| rng.usize(range));
+        // As in ResNeXt, whole groups may fill each block.
+        let [groups, seen, each] = if round % 3 == 0 {
+            [2 * groups, 4 << (seen % 3), 4 << (each % 4)]
+        } else {
+            [groups, seen, each]
+        };
         // Enough small images to share blocks, or a few large ones.
         let (images, side) =
             if round % 2 == 0 { (1001, rng.usize(5..9)) } else { (2, rng.usize(7..40)) };
@@ -237,12 +243,24 @@ fn a_patch_brings_each_filter_the_terms_of_its_window() {
         let told: Patch = params(launch);
         let (corner, first_filter) = told.locate(rng.u32(..launch.grid.blocks));
         let (first_group, quads) = (first_filter / each as u32, told.common.per_tap.get());
-        let loaded =
-            (0..told.patch_pixels * told.pixel_quads.get()).map(|index| match told.copy_quads[0] {
-                0 => told.input_quad::<false>(corner, first_group, index),
-                _ => told.input_quad::<true>(corner, first_group, index),
+        let (all, each_copy) = (told.patch_pixels * told.pixel_quads.get(), told.copy_quads[0]);
+        let mut loaded = Vec::new();
+        if each_copy == 0 {
+            loaded.extend((0..all).map(|index| told.input_quad(corner, first_group, index)));
+        }
+        for task in (0..told.columns.get() * told.bands).filter(|_| each_copy != 0) {
+            told.for_input_quads(corner, first_group, task, |first| {
+                assert_eq!(first.offset % (8 * each_copy), 0, "{shape:?}");
+                assert!(first.count == 0 || first.element % u64::from(4 * each_copy) == 0);
+                loaded.extend((0..each_copy).map(|next| Quad {
+                    offset: first.offset + 8 * next,
+                    element: first.element + 4 * u64::from(next),
+                    ..first
+                }));
             });
-        let patch: HashMap<_, _> = loaded.map(|quad| (quad.offset, quad)).collect();
+        }
+        let patch: HashMap<_, _> = loaded.iter().map(|&quad| (quad.offset, quad)).collect();
+        assert_eq!([loaded.len(), patch.len()], [all as usize; 2]);
         assert!(
             patch.keys().all(|&offset| offset < told.zeros())
                 && told.zeros() < launch.grid.shared_bytes

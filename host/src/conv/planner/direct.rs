@@ -4,17 +4,24 @@ use bytemuck::Zeroable;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::conv::Params;
 use kvferry_kernels::conv::direct::{
-    DEPTHWISE, Depthwise, MAX_SHARED_BYTES, PATCH, Patch, THREADS,
+    DEPTHWISE, Depthwise, MAX_SHARED_BYTES, PATCH, Patch, Prefetch, THREADS,
 };
 use kvferry_kernels::manifest::Entry;
 
-use super::{Conv2d, MAX_TILES, divisor};
+use super::{Conv2d, MAX_TILES, divisor, volume};
 use crate::Element;
 use crate::exec::compute::Computation;
 use crate::types::launch::Hardware;
 
 /// A block's vectors make up a cache line.
 const MAX_VECTORS: u32 = 8;
+/// With a stride of 2 the memory is the limit, and it serves whole pixels best.
+const MAX_STRIDED_VECTORS: u32 = 18;
+/// A smaller input is likely to be in L2 already.
+const MIN_PREFETCHED_BYTES: u64 = 16 << 20;
+/// A little more than the blocks that run together read.
+const PREFETCH_LEAD: u64 = 2 << 20;
+const MAX_PREFETCH_SHARE: u64 = 64 << 10;
 /// Four blocks then fit an SM of Hopper, and hide each other's loads.
 const ROOMY_BYTES: u32 = 56 << 10;
 const MAX_TILE_WIDTH: u32 = 32;
@@ -32,7 +39,8 @@ pub struct Direct<P> {
 impl<P: bytemuck::Pod> Direct<P> {
     pub fn launch(self, hardware: Hardware, computation: &mut Computation) {
         let launch = computation.launch(self.entry, &self.params, self.blocks);
-        (launch.uses_pdl, launch.grid.shared_bytes) = (hardware.has_bulk, self.shared_bytes);
+        (launch.grid.threads, launch.grid.shared_bytes) = (THREADS, self.shared_bytes);
+        launch.uses_pdl = hardware.has_bulk;
         computation.summary += &format!(": {}", self.description);
         computation.reason = self.reason;
     }
@@ -45,6 +53,18 @@ fn even_part(whole: u32, most: u32) -> u32 {
 
 fn block_count(tiles: u32, filter_tiles: u32) -> Option<u32> {
     tiles.checked_mul(filter_tiles).filter(|&blocks| blocks as usize <= MAX_TILES)
+}
+
+/// Blocks go through the input in its order, so each takes an equal share.
+fn prefetch(conv: &Conv2d, input: u64, blocks: u32) -> Prefetch {
+    let all = 2 * volume(&conv.shape.input) as u64;
+    // With a stride, a thread's own loads already keep the memory busy.
+    let is_useful = all > MIN_PREFETCHED_BYTES && conv.shape.stride == [1; 2];
+    Prefetch {
+        address: input.wrapping_add(PREFETCH_LEAD),
+        bytes: if is_useful { all - PREFETCH_LEAD } else { 0 },
+        share_bytes: all.div_ceil(blocks.into()).next_multiple_of(128).min(MAX_PREFETCH_SHARE),
+    }
 }
 
 /// `None` unless each channel has one filter of its own, and they make whole, aligned vectors.
@@ -66,13 +86,18 @@ pub fn depthwise(conv: &Conv2d, common: Params) -> Option<Direct<Depthwise>> {
     let variant = own.or(with_sizes([1, 1]))?;
 
     // Two vectors make a sector.
-    let vectors = even_part(channels / 8, MAX_VECTORS).next_multiple_of(2).min(channels / 8);
+    let vectors = match channels / 8 {
+        all @ ..=MAX_STRIDED_VECTORS if variant.sizes == [3, 2] && taps <= 9 => all,
+        all => even_part(all, MAX_VECTORS).next_multiple_of(2).min(all),
+    };
     let (block_strips, filter_tiles) = (THREADS / vectors, channels.div_ceil(8 * vectors));
     let row_strips = output.size[0].get().div_ceil(Depthwise::STRIP_PIXELS as u32);
     let strips = output.pixels / output.size[0].get() * row_strips;
+    let blocks = block_count(strips.div_ceil(block_strips), filter_tiles)?;
     Some(Direct {
         entry: variant.entry,
         params: Depthwise {
+            prefetch: prefetch(conv, common.input, blocks),
             common: Params {
                 filter_tiles: Divisor::new(filter_tiles),
                 steps: taps / variant.sizes[0],
@@ -85,7 +110,7 @@ pub fn depthwise(conv: &Conv2d, common: Params) -> Option<Direct<Depthwise>> {
             taps: Divisor::new(taps),
             unused: 0,
         },
-        blocks: block_count(strips.div_ceil(block_strips), filter_tiles)?,
+        blocks,
         shared_bytes: 32 * vectors * taps,
         description: format!("depthwise in f32, {} taps at a time", variant.sizes[0]),
         reason: "each filter sees one channel",
@@ -106,14 +131,17 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
         return None;
     }
     // Two quads go together if a group's channels, and a filter's terms, are whole chunks.
+    // A block's groups count as one if every block has as many of its own.
     let channels = common.group_channels;
-    let copy_quads =
-        [(common.input, channels), (common.weights, common.depth)].map(|(address, run)| {
-            match channels.is_multiple_of(4) && address.is_multiple_of(8) {
-                true => 1 + u32::from(run.is_multiple_of(8) && address.is_multiple_of(16)),
-                false => 0,
-            }
-        });
+    let is_regular =
+        Patch::FILTERS.is_multiple_of(group_filters) && common.channels.is_multiple_of(8);
+    let together = if is_regular { groups_of(Patch::FILTERS) } else { 1 };
+    let copy_quads = [(common.input, together * channels), (common.weights, common.depth)].map(
+        |(address, run)| match channels.is_multiple_of(4) && address.is_multiple_of(8) {
+            true => 1 + u32::from(run.is_multiple_of(8) && address.is_multiple_of(16)),
+            false => 0,
+        },
+    );
     let filter_tiles = common.output.filters.div_ceil(Patch::FILTERS);
     let sized = Patch {
         common: Params {
@@ -130,13 +158,14 @@ pub fn patch(conv: &Conv2d, common: Params, hardware: Hardware) -> Option<Direct
         passes: groups_of(8),
         images: conv.shape.input[0] as u32,
         copy_quads,
+        is_interleaved: (groups_of(Patch::FILTERS) == 1).into(),
         ..Patch::zeroed()
     };
     let blocks = |params: &Patch| {
         let images = params.images.div_ceil(params.tile_images);
         block_count(images * params.tiles[0].get() * params.tiles[1].get(), filter_tiles)
     };
-    let bytes = |params: &Patch| params.zeros() + Patch::QUAD_BYTES;
+    let bytes = |params: &Patch| (params.zeros() + Patch::QUAD_BYTES).max(Patch::STAGING_BYTES);
     let tilings = || {
         [512, 256, 128, 64, 32]
             .into_iter()
@@ -187,6 +216,7 @@ fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
     if quads > (MAX_SHARED_BYTES / Patch::QUAD_BYTES) as usize {
         return None;
     }
+    let has_one_turn = tile[0] * tile[1] * tile_images <= THREADS;
     let with_padding = |padding| Patch {
         tile_width: Divisor::new(width),
         tile_height: Divisor::new(tile[1]),
@@ -195,6 +225,7 @@ fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
         patch_width: divisor(sides[0]),
         patch_height: divisor(sides[1]),
         patch_pixels: patch_pixels as u32,
+        weights: if has_one_turn || sized.is_interleaved != 0 { 0 } else { Patch::STAGING_BYTES },
         pixel_pitch: (sized.pixel_quads.get() + padding) * Patch::QUAD_BYTES,
         ..sized
     };
@@ -204,7 +235,8 @@ fn tiled(sized: Patch, pixels: u32) -> Option<Patch> {
     if !has_chunks(&best) {
         best.copy_quads[0] = best.copy_quads[0].min(1);
     }
-    Some(best)
+    let columns = sides[0] as u32 * best.pixel_quads.get() / best.copy_quads[0].max(1);
+    Some(Patch { columns: Divisor::new(columns), bands: (THREADS / columns).max(1), ..best })
 }
 
 /// How many different quads share a bank, at worst, in the first load of half a warp.

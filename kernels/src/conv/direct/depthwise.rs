@@ -6,7 +6,9 @@ use core::array;
 use cuda_std::thread;
 
 use super::{Depthwise, THREADS};
+use crate::common::simt::opaque;
 use crate::conv::epilogue::join;
+use crate::cuda::arithmetic::optimisation_barrier;
 use crate::cuda::float::{fma, unpack_pair};
 use crate::cuda::{memory, pdl, shared};
 
@@ -30,23 +32,31 @@ pub unsafe fn run<const BF16: bool, const TAPS: usize, const STRIDE: usize>(
     let common = &params.common;
     let ([width, height], channels, output) = (common.size, common.channels, &common.output);
     let (down, across) = common.filter_tiles.div_rem(thread::block_idx_x());
-    let (in_block, vector) = params.vectors.div_rem(thread::thread_idx_x());
-    let (strip, first_channel) =
-        (down * params.block_strips + in_block, 8 * across * params.vectors.get());
-    let (channel, place) = (first_channel + 8 * vector, params.locate(strip));
-    let exists = (in_block < params.block_strips) & (strip < params.strips) & (channel < channels);
+    let first_channel = 8 * across * params.vectors.get();
+    // The epilogue finds these again, since the loop has no registers to keep them.
+    let own = || {
+        let (in_block, vector) =
+            params.vectors.div_rem(optimisation_barrier(thread::thread_idx_x()));
+        let (strip, channel) = (down * params.block_strips + in_block, first_channel + 8 * vector);
+        let exists =
+            (in_block < params.block_strips) & (strip < params.strips) & (channel < channels);
+        (channel, params.locate(strip), exists)
+    };
+    let (channel, place, exists) = own();
     let (inputs, spacing) =
         ((PIXELS - 1) * STRIDE + TAPS, if TAPS == 1 { common.stride[0] } else { 1 });
     let [x, y, image] = common.window_at(place);
+    // The window's corner may lie far outside the image.
+    let row = i64::from(image * height) + i64::from(y as i32);
+    let pixel = row * i64::from(width) + i64::from(x as i32);
+    let element = pixel.wrapping_mul(channels.into()).wrapping_add(channel.into());
+    let corner = common.input.wrapping_add_signed(element.wrapping_mul(2));
     let reader = |step: u32| {
         let reach = common.reach(step * TAPS as u32);
-        let (x, y) =
-            (if TAPS == 1 { x.wrapping_add(reach[0]) } else { x }, y.wrapping_add(reach[1]));
-        let pixel =
-            image.wrapping_mul(height).wrapping_add(y).wrapping_mul(width).wrapping_add(x) as i32;
-        let first = common.input.wrapping_add_signed(
-            2 * (i64::from(pixel) * i64::from(channels as i32) + i64::from(channel)),
-        );
+        let reach = [if TAPS == 1 { reach[0] } else { 0 }, reach[1]];
+        let (x, y) = (optimisation_barrier(x).wrapping_add(reach[0]), y.wrapping_add(reach[1]));
+        let pixels = u64::from(reach[1]) * u64::from(width) + u64::from(reach[0]);
+        let first = opaque(corner.wrapping_add(pixels.wrapping_mul(u64::from(2 * channels))));
         let has_row = exists & (y < height) & (step < common.steps);
         move |input: usize| {
             let along = input as u32 * spacing;
@@ -62,6 +72,7 @@ pub unsafe fn run<const BF16: bool, const TAPS: usize, const STRIDE: usize>(
         let read = reader(0);
         let mut vectors: [[u32; 4]; MAX_INPUTS] =
             array::from_fn(|input| if input < inputs { read(input) } else { [0; 4] });
+        params.prefetch.start();
         let bias: [f32; 8] =
             if output.bias != 0 { output.bias_of(|next| channel + next as u32) } else { [0.0; 8] };
         load_weights::<BF16>(params, first_channel);
@@ -69,7 +80,7 @@ pub unsafe fn run<const BF16: bool, const TAPS: usize, const STRIDE: usize>(
 
         // 2. Main loop. As each input is used, that of the next step is loaded in its place.
         let (mut acc, own_weights) =
-            ([bias; PIXELS], shared::base() + params.weight_offset(0, 8 * vector));
+            ([bias; PIXELS], shared::base() + params.weight_offset(0, channel - first_channel));
         for step in 0..common.steps {
             let (read, mut weights) = (reader(step + 1), [[0.0; 8]; TAPS]);
             let _: [(); MAX_INPUTS] = array::from_fn(|input| {
@@ -97,6 +108,7 @@ pub unsafe fn run<const BF16: bool, const TAPS: usize, const STRIDE: usize>(
         if output.has_relu != 0 {
             acc = array::from_fn(|pixel| array::from_fn(|at| output.activated(acc[pixel][at])));
         }
+        let (channel, place, exists) = own();
         let first = output.memory.address(own_tables) + output.offset_at(place);
         let _: [(); PIXELS] = array::from_fn(|pixel| {
             let has_pixel = exists & (place[0] + (pixel as u32) < output.size[0].get());

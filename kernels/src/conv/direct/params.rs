@@ -5,8 +5,42 @@ use bytemuck::{Pod, Zeroable};
 use super::THREADS;
 use crate::WARP_LANES;
 use crate::common::divisor::Divisor;
+use crate::common::simt::rolled;
 use crate::common::tile::STAGING_BYTES;
 use crate::conv::Params;
+
+/// A block loads, computes and stores in turn, which would leave the memory idle. So each also
+/// brings a share of the input into L2, ahead of the blocks that need it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Prefetch {
+    /// Where the first block's share starts. All three are multiples of 16.
+    pub address: u64,
+    pub bytes: u64,
+    pub share_bytes: u64,
+}
+
+impl Prefetch {
+    /// The address and the bytes of a block's share, which may be empty.
+    #[inline(always)]
+    pub fn share(&self, block: u32) -> (u64, u32) {
+        let start = u64::from(block) * self.share_bytes;
+        (self.address + start, self.bytes.saturating_sub(start).min(self.share_bytes) as u32)
+    }
+
+    /// # Safety
+    /// The launch is that of a checked plan.
+    #[cfg(target_arch = "nvptx64")]
+    #[inline(always)]
+    pub unsafe fn start(&self) {
+        use cuda_std::thread;
+        let (address, bytes) = self.share(thread::block_idx_x());
+        if (thread::thread_idx_x() == 0) & (bytes != 0) {
+            // SAFETY: the same contract, so the share is an aligned part of the input.
+            unsafe { crate::cuda::memory::prefetch_bytes(address, bytes) };
+        }
+    }
+}
 
 /// A thread has eight channels of a strip: adjacent pixels of one row. A block has a few such
 /// vectors of strips that lie below each other, and so share their input through L1.
@@ -15,6 +49,7 @@ use crate::conv::Params;
 pub struct Depthwise {
     /// `steps` are the parts of a filter that are read at once, and `depth` its taps.
     pub common: Params,
+    pub prefetch: Prefetch,
     /// Of a block.
     pub vectors: Divisor,
     pub block_strips: u32,
@@ -72,6 +107,15 @@ pub struct Patch {
     /// The quads that one copy takes, of the input and of the weights: 1 or 2 if all are whole and
     /// aligned, and else 0.
     pub copy_quads: [u32; 2],
+    /// The copies in a row of the patch, and the threads that take turns on the rows of each.
+    pub columns: Divisor,
+    pub bands: u32,
+    /// Where they start in shared memory. That is 0 if the epilogue stages nothing, or if each warp
+    /// has one turn and so may stage over them.
+    pub weights: u32,
+    /// Set if a block's filters are of one group. Their weights then lie in such an order that a
+    /// lane's sums are of eight adjacent filters.
+    pub is_interleaved: u32,
     pub unused: u32,
 }
 
@@ -91,13 +135,13 @@ impl Patch {
     pub const WARP_PIXELS: u32 = 32;
     pub const QUAD_BYTES: u32 = 8;
     /// After each warp's staging memory come the weights, the table of terms, the patch, and a quad of zeros.
-    pub const WEIGHTS: u32 = THREADS / WARP_LANES * STAGING_BYTES;
+    pub const STAGING_BYTES: u32 = THREADS / WARP_LANES * STAGING_BYTES;
     /// The place in the table of a term past the filter's end, which reads the zeros.
     pub const NO_TERM: u32 = 1 << 30;
 
     #[inline(always)]
     pub fn table(&self) -> u32 {
-        Self::WEIGHTS + Self::FILTERS * self.filter_pitch
+        self.weights + Self::FILTERS * self.filter_pitch
     }
 
     #[inline(always)]
@@ -172,21 +216,14 @@ impl Patch {
         if exists { (self.common.group_channels - 4 * in_tap).min(4) } else { 0 }
     }
 
-    /// The patch's quad of this `index`, for the tile at `corner`. If quads are `WHOLE`, those of a
-    /// pixel lie as they do in the input.
+    /// The patch's quad of this `index`, for the tile at `corner`.
     #[inline(always)]
-    pub fn input_quad<const WHOLE: bool>(
-        &self,
-        corner: [u32; 3],
-        first_group: u32,
-        index: u32,
-    ) -> Quad {
+    pub fn input_quad(&self, corner: [u32; 3], first_group: u32, index: u32) -> Quad {
         let Params { size: [width, height], channels, group_channels, .. } = self.common;
         let (pixel, in_pixel) = self.pixel_quads.div_rem(index);
         let (rest, across) = self.patch_width.div_rem(pixel);
         let (later, down) = self.patch_height.div_rem(rest);
-        let (group, in_tap) =
-            if WHOLE { (0, in_pixel) } else { self.common.per_tap.div_rem(in_pixel) };
+        let (group, in_tap) = self.common.per_tap.div_rem(in_pixel);
         let [x, y, image] = self.common.window_at(corner);
         let (x, y, image) = (x.wrapping_add(across), y.wrapping_add(down), image + later);
         let channel = (first_group + group) * group_channels + 4 * in_tap;
@@ -195,20 +232,59 @@ impl Patch {
         Quad {
             offset: self.patch() + pixel * self.pixel_pitch + in_pixel * Self::QUAD_BYTES,
             element: u64::from(from) * u64::from(channels) + u64::from(channel),
-            count: self.quad_count(if WHOLE { 0 } else { in_tap }, exists),
+            count: self.quad_count(in_tap, exists),
         }
+    }
+
+    /// Gives `copy` the patch's quads in one band of a column, if they are whole. Only the first of
+    /// them takes any divisions.
+    #[inline(always)]
+    pub fn for_input_quads(
+        &self,
+        corner: [u32; 3],
+        first_group: u32,
+        task: u32,
+        mut copy: impl FnMut(Quad),
+    ) {
+        let Params { size: [width, height], channels, group_channels, .. } = self.common;
+        let (band, column) = self.columns.div_rem(task);
+        let (across, in_pixel) = self.pixel_quads.div_rem(column * self.copy_quads[0]);
+        let [x, top, first_image] = self.common.window_at(corner);
+        let (x, channel) = (x.wrapping_add(across), first_group * group_channels + 4 * in_pixel);
+        let (rows, row_pitch) =
+            (self.patch_height.get(), self.patch_width.get() * self.pixel_pitch);
+        let first = self.patch() + across * self.pixel_pitch + in_pixel * Self::QUAD_BYTES;
+        let row_elements = u64::from(width) * u64::from(channels);
+        rolled(self.tile_images, |later| {
+            let (image, mut down) = (first_image + later, band);
+            let has_column = (x < width) & (image < self.images) & (channel < channels);
+            // The first rows may lie above the image.
+            let row =
+                i64::from(image.wrapping_mul(height)) + i64::from(top as i32) + i64::from(band);
+            let in_row = u64::from(x) * u64::from(channels) + u64::from(channel);
+            let mut element = (row as u64).wrapping_mul(row_elements).wrapping_add(in_row);
+            while down < rows {
+                let count = self.quad_count(0, has_column & (top.wrapping_add(down) < height));
+                copy(Quad { offset: first + (later * rows + down) * row_pitch, element, count });
+                down += self.bands;
+                element = element.wrapping_add(row_elements * u64::from(self.bands));
+            }
+        });
     }
 
     /// The weights' quad of this `index`. If quads are `WHOLE`, a filter's lie as they do in the weights.
     #[inline(always)]
     pub fn weight_quad<const WHOLE: bool>(&self, first_filter: u32, index: u32) -> Quad {
-        let (row, quad) = self.filter_quads.div_rem(index);
-        let ((tap, in_tap), filter) = (self.common.per_tap.div_rem(quad), first_filter + row);
+        let (number, quad) = self.filter_quads.div_rem(index);
+        let ((tap, in_tap), filter) = (self.common.per_tap.div_rem(quad), first_filter + number);
         let in_filter =
             if WHOLE { 4 * quad } else { tap * self.common.group_channels + 4 * in_tap };
         let exists = (in_filter < self.common.depth) & (filter < self.common.output.filters);
+        // A lane has one pair of each eight rows.
+        let interleaved = number % 8 / 2 * 8 + number / 8 * 2 + number % 2;
+        let row = if self.is_interleaved != 0 { interleaved } else { number };
         Quad {
-            offset: Self::WEIGHTS + row * self.filter_pitch + quad * Self::QUAD_BYTES,
+            offset: self.weights + row * self.filter_pitch + quad * Self::QUAD_BYTES,
             element: u64::from(filter) * u64::from(self.common.depth) + u64::from(in_filter),
             count: self.quad_count(if WHOLE { 0 } else { in_tap }, exists),
         }

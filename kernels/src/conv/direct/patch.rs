@@ -20,6 +20,7 @@ const BATCH: usize = 4;
 
 /// # Safety
 /// The launch is that of a checked plan, in which each `SHARED` filters are of one group unless that is 8.
+/// The weights are interleaved just if it is 32.
 #[inline(always)]
 pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tables: u64) {
     let (common, (corner, first_filter)) = (&params.common, params.locate(thread::block_idx_x()));
@@ -41,26 +42,27 @@ pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tab
         // 2. Load the patch and the weights.
         let quads = params.patch_pixels * params.pixel_quads.get();
         match params.copy_quads[0] {
-            0 => gather(common.input, quads, |at| {
-                params.input_quad::<false>(corner, group_of(0), at)
-            }),
-            each => copy(common.input, quads, each, |at| {
-                params.input_quad::<true>(corner, group_of(0), at)
+            0 => gather(common.input, quads, |at| params.input_quad(corner, group_of(0), at)),
+            each => in_turns(params.columns.get() * params.bands, |task| {
+                params.for_input_quads(corner, group_of(0), task, |quad| {
+                    copy(common.input, each, quad)
+                })
             }),
         }
         let quads = Patch::FILTERS * params.filter_quads.get();
         match params.copy_quads[1] {
             0 => gather(common.weights, quads, |at| params.weight_quad::<false>(first_filter, at)),
-            each => {
-                copy(common.weights, quads, each, |at| params.weight_quad::<true>(first_filter, at))
-            }
+            each => in_turns(quads >> (each - 1), |task| {
+                copy(common.weights, each, params.weight_quad::<true>(first_filter, each * task))
+            }),
         }
         shared::commit_copies();
         shared::wait_for_copies::<0>();
         thread::sync_threads();
 
         let mut first_row = warp * Patch::WARP_PIXELS;
-        while first_row < params.tile_pixels() {
+        let stages_over_weights = SHARED < 32 && params.weights == 0;
+        while first_row < if stages_over_weights { THREADS } else { params.tile_pixels() } {
             // 3. Main loop. Where eight filters are of several groups, each group has a pass.
             let windows: [u32; 4] = array::from_fn(|part| {
                 base + params.patch() + params.window(first_row + 8 * part as u32 + lane / 4)
@@ -83,39 +85,53 @@ pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tab
                 }
             }
             // 4. Epilogue.
-            let (address, staging) =
-                (common.output.memory.address(own_tables), base + warp * STAGING_BYTES);
+            let address = common.output.memory.address(own_tables);
             let pixel_of = |row| params.pixel(corner, first_row + row);
-            common.output.epilogue(
-                &acc,
-                address,
-                pixel_of,
-                [first_filter, Patch::FILTERS],
-                staging,
-            );
+            if SHARED == 32 {
+                let _: [(); 4] = array::from_fn(|part| {
+                    let values = array::from_fn(|at| {
+                        acc[part / 2 * 16 + at / 2 * 4 + part % 2 * 2 + at % 2]
+                    });
+                    let lane = warp::opaque_lane();
+                    let (pixel, filter) =
+                        (pixel_of(8 * part as u32 + lane / 4), first_filter + lane % 4 * 8);
+                    common.output.finish(address, pixel, filter, values);
+                });
+            } else {
+                if stages_over_weights {
+                    thread::sync_threads();
+                }
+                let (filters, staging) =
+                    ([first_filter, Patch::FILTERS], base + warp * STAGING_BYTES);
+                common.output.epilogue(&acc, address, pixel_of, filters, staging);
+            }
             first_row += THREADS / WARP_LANES * Patch::WARP_PIXELS;
         }
     }
 }
 
-/// Starts to copy the quads, `each` at a time.
+#[inline(always)]
+fn in_turns(tasks: u32, mut work: impl FnMut(u32)) {
+    let mut task = thread::thread_idx_x();
+    while task < tasks {
+        work(task);
+        task += THREADS;
+    }
+}
+
+/// Starts to copy `each` quads, from the given one.
 ///
 /// # Safety
-/// They are whole, and each that many are adjacent and aligned, in `tensor` and in shared memory.
+/// They are whole, adjacent and aligned, in `tensor` and in shared memory, and have one thread.
 #[inline(always)]
-unsafe fn copy(tensor: u64, quads: u32, each: u32, quad_at: impl Fn(u32) -> Quad) {
-    let mut index = each * thread::thread_idx_x();
-    while index < quads {
-        let Quad { offset, element, count } = quad_at(index);
-        let (to, from) = (shared::base() + offset, tensor + 2 * element);
-        // SAFETY: the same contract, and each quad has one thread.
-        unsafe {
-            match each {
-                1 => shared::copy_half_chunk(to, from, count != 0),
-                _ => shared::copy_chunk(to, from, count != 0),
-            }
+unsafe fn copy(tensor: u64, each: u32, Quad { offset, element, count }: Quad) {
+    let (to, from) = (shared::base() + offset, tensor.wrapping_add(element.wrapping_mul(2)));
+    // SAFETY: the same contract.
+    unsafe {
+        match each {
+            1 => shared::copy_half_chunk(to, from, count != 0),
+            _ => shared::copy_chunk(to, from, count != 0),
         }
-        index += each * THREADS;
     }
 }
 
@@ -166,7 +182,7 @@ unsafe fn multiply<const BF16: bool, const SHARED: usize>(
 ) -> [f32; ACC] {
     let (base, lane, mut acc) = (shared::base(), warp::lane(), [0.0; ACC]);
     let (weights, zeros) =
-        (base + Patch::WEIGHTS + lane / 4 * params.filter_pitch, base + params.zeros());
+        (base + params.weights + lane / 4 * params.filter_pitch, base + params.zeros());
     let mut quad = lane % 4;
     for _ in 0..params.common.steps {
         // SAFETY: the same contract, and no address lies past the zeros.
