@@ -86,8 +86,9 @@ def pieces(count: int) -> tuple[float, float, float]:
     src, dst = normal(2 * count, 1, PIECE_ELEMENTS), normal(2 * count, 1, PIECE_ELEMENTS)
     ids = [torch.randperm(2 * count, device="cuda")[:count].int() for _ in range(2)]
     nbytes = src[0].nbytes
-    tables = [each.data_ptr() + nbytes * own.long() for each, own in zip((src, dst), ids, strict=True)]
-    ours = functools.partial(kvferry.copy_raw, tables[0], tables[1], nbytes)
+    sources = src.data_ptr() + nbytes * ids[0].long()
+    destinations = dst.data_ptr() + nbytes * ids[1].long()
+    ours = functools.partial(kvferry.copy_raw, sources, destinations, nbytes)
     peers: list[Call] = [
         functools.partial(launch, "copy_pieces", blocks, src, dst, *ids, count)
         for blocks in BLOCKS_PER_SM

@@ -141,12 +141,13 @@ fn verify_copied(device: &Device, job: &AttentionJob, missing_tiles: &[usize]) {
     let bytes = trial.attention().workspace_bytes(device).unwrap();
     let workspace = device.alloc(bytes).unwrap();
     let plan = trial.attention().workspace(&workspace).plan(device).unwrap().to_string();
-    assert_eq!(plan.contains("copied first"), plan.contains("wgmma"), "{plan}");
+    let is_hopper = device.kernel_build() == Some("sm_90a");
+    assert_eq!(plan.contains("copied first"), is_hopper, "{plan}");
 
     let AttentionShape { batch, kv_heads, keys, dim, .. } = job.shape;
     let tile_bytes = 128 * kv_heads * 2 * (dim + job.value_dim.unwrap_or(dim));
     let whole = trial.run(trial.attention()).unwrap();
-    for missing in missing_tiles.iter().filter(|_| plan.contains("copied first")) {
+    for missing in missing_tiles.iter().filter(|_| is_hopper) {
         let bytes = bytes - tile_bytes * missing.min(&(batch * keys.div_ceil(128)));
         let part = trial.run_with_workspace(trial.attention(), bytes).unwrap();
         assert!(part == whole, "without {missing} tiles: {job:?}");

@@ -44,13 +44,8 @@ impl<
     const DIM: u32,
 > Block<'_, BF16, GATHERS, ROWS, S, O, DIM>
 {
-    /// Of each eight under a soft cap. The smaller the head, the less its products hide.
-    const EMULATED_EXPONENTIALS: usize = match DIM {
-        _ if GATHERS => 0,
-        64 => 4,
-        128 => 0,
-        _ => 0,
-    };
+    /// Of each eight under a soft cap. Larger heads hide enough of the real ones under their products.
+    const EMULATED_EXPONENTIALS: usize = if DIM == 64 && !GATHERS { 4 } else { 0 };
 
     #[inline(always)]
     pub(super) unsafe fn consume(mut self, warp: u32) {
