@@ -13,7 +13,8 @@ use crate::{Attention, Axis, Device, Error, Memory, Plan, Pool, Result, Tokens};
 impl<'a> Attention<'a> {
     /// The [`workspace`](Self::workspace) that it can use, which may be 0. A dense mask takes a bit
     /// for each element, and packed queries 16 bytes for each tile. Decode takes up to 259 KiB for
-    /// each SM, however long the sequences are.
+    /// each SM, however long the sequences are. On Hopper, a long prefill on an FP8 cache or on small
+    /// pages takes up to 128 MiB for a copy of K and V, and is only slower with less.
     pub fn workspace_bytes(&self, device: &Device) -> Result<usize> {
         Checked::new(self.clone())?.workspace_bytes(device.gpu()?.hardware())
     }
