@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use kvferry_kernels::common::divisor::Divisor;
 use kvferry_kernels::common::element::{BF16, F16, F32};
 use kvferry_kernels::common::table::Table;
-use kvferry_kernels::conv::direct::{Patch, Quad};
+use kvferry_kernels::conv::direct::{Depthwise, Patch, Quad};
 use kvferry_kernels::conv::{Cast, HopperParams, Params, Sum, Tiling};
 
 use super::planner::{self, cast};
@@ -216,6 +216,24 @@ fn each_kind_of_layer_gets_its_kernel() {
         let summary = plan(&conv(shape), HOPPER).unwrap().summary;
         assert!(summary.contains(kernel), "{summary}");
     }
+}
+
+#[test]
+fn blocks_prefetch_a_large_input_in_order_and_nothing_past_it() {
+    let prefetched = |images, stride| {
+        let shape = ConvShape::new([images, 131, 129, 72], [72, 3, 3, 1]).stride([stride; 2]);
+        let computation = plan(&conv(shape.groups(72)), HOPPER).unwrap();
+        let launch = &computation.program.launches[0];
+        let told: Depthwise = params(launch);
+        let shares = (0..launch.grid.blocks).map(|block| told.prefetch.share(block));
+        let shares = shares.filter(|&(_, bytes)| bytes != 0);
+        shares.fold(address(0) + (2 << 20), |end, (start, bytes)| {
+            assert_eq!([start, start % 16, u64::from(bytes % 16)], [end, 0, 0]);
+            end + u64::from(bytes)
+        }) - address(0)
+    };
+    assert_eq!(prefetched(7, 1), 7 * 131 * 129 * 72 * 2);
+    assert_eq!([prefetched(6, 1), prefetched(7, 2)], [2 << 20; 2]);
 }
 
 /// Follows the kernel's loads, and compares what each filter meets with the definition.

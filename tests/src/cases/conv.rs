@@ -120,6 +120,13 @@ pub fn random_depthwise(device: &Device) {
     }
 }
 
+/// Its input is large enough to be prefetched, and ends inside a block's share.
+pub fn large_depthwise(device: &Device) {
+    let shape = ConvShape::new([7, 131, 129, 72], [72, 3, 3, 1]).padding([1, 1]).groups(72);
+    let trial = ConvTrial::new(device, &ConvJob::new(shape), ConvData::Integers).unwrap();
+    trial.verify(trial.conv(ConvKernel::Tuned)).unwrap();
+}
+
 /// Blocks take several tiles each and store them with TMA.
 pub fn many_tiles(device: &Device) {
     for (groups, filters) in [(1, 264), (2, 384)] {
@@ -160,6 +167,11 @@ pub fn sampler(device: &Device) {
         let mut job = ConvJob::new(shape.padding([1, 1]).groups(groups));
         job.output_element = output_element;
         verify(device, &job, ConvData::Integers, &[1, 3]);
+    }
+    for channels in [1, 8, 16, 32] {
+        let shape = ConvShape::new([2, 9, 9, 64], [64, 3, 3, channels]).stride([2, 2]);
+        let job = ConvJob::new(shape.padding([1, 1]).groups(64 / channels));
+        verify(device, &job, ConvData::Integers, &[1]);
     }
 }
 

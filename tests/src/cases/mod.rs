@@ -110,7 +110,7 @@ pub fn on_hardware() -> Vec<Case> {
         decode: sampler, random_jobs, latent_attention, many_short_and_few_long, repeats_bit_for_bit,
             an_invariant_result_does_not_depend_on_the_batch;
         conv: odd_channels, output_stride, sampler, random_shapes, random_groups, random_depthwise,
-            many_small_images, unit_strides,
+            large_depthwise, many_small_images, unit_strides,
             many_tiles, extreme_shapes,
             repeats_bit_for_bit,
             past_2_to_the_31_elements;
