@@ -1,7 +1,8 @@
 //! Plans the copy of K and V that spares a long prefill its gathering.
 
-use kvferry_kernels::attention::{COPY_CACHE, CacheCopy};
+use kvferry_kernels::attention::{COPY_CACHE, CacheCopy, GATHERING};
 use kvferry_kernels::common::divisor::Divisor;
+use kvferry_kernels::movement::LINE_BYTES;
 
 use super::{AttentionShape, Checked, HELPER_WARPS, SHORT_GATHERED_QUERIES};
 use crate::types::launch::{Hardware, MapShape, MapSpec};
@@ -11,8 +12,7 @@ const MAX_BYTES: usize = 128 << 20;
 /// The copy pays once this many work tiles read each key: of an FP8 cache, and of 16 bits.
 const MIN_FP8_READERS: u32 = 8;
 const MIN_WIDE_READERS: u32 = 32;
-const WORK_TILE_ROWS: u32 = 128;
-const LINE_BYTES: usize = 128;
+const WORK_TILE_ROWS: u32 = GATHERING[0].tiling.rows;
 const BLOCKS_PER_SM: u32 = 8;
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,8 @@ impl Copying {
         }
 
         let spans = used.next_multiple_of(CacheCopy::SPAN_BYTES as usize);
-        let rows = (spans + batch * CacheCopy::SPAN_BYTES as usize).next_multiple_of(LINE_BYTES);
+        let rows =
+            (spans + batch * CacheCopy::SPAN_BYTES as usize).next_multiple_of(LINE_BYTES as usize);
         let tile_keys = CacheCopy::TILE_KEYS as usize;
         let tile_bytes = tile_keys * kv_heads * 2 * (params.dim + params.value_dim) as usize;
         let sequences = (checked.all_queries() / u128::from(least_queries)).min(batch as u128);

@@ -215,7 +215,7 @@ impl<
                 block.keys.release_by(block.key_readers());
                 block.keys.advance();
             };
-            // All tiles of one head size must agree. The largest of the small heads have kernels of their own.
+            // All tiles of one head size must agree, so those with no bounded path here have a `BOUNDED` kernel.
             let has_both = if GATHERS { DIM != 256 } else { Self::CONSUMERS == 1 || DIM > 128 };
             let is_bounded = BF16 && has_both && params.is_bounded() && !self.has_bias();
             if self.is_only_bounded || is_bounded {

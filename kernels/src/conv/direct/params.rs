@@ -134,7 +134,7 @@ impl Patch {
     /// What a warp computes at a time.
     pub const WARP_PIXELS: u32 = 32;
     pub const QUAD_BYTES: u32 = 8;
-    /// After each warp's staging memory come the weights, the table of terms, the patch, and a quad of zeros.
+    /// Of all the warps. From `weights` on come the weights, the table of terms, the patch, and a quad of zeros.
     pub const STAGING_BYTES: u32 = THREADS / WARP_LANES * STAGING_BYTES;
     /// The place in the table of a term past the filter's end, which reads the zeros.
     pub const NO_TERM: u32 = 1 << 30;

@@ -29,11 +29,9 @@ pub unsafe fn run<const BF16: bool, const SHARED: usize>(params: &Patch, own_tab
     // SAFETY: the same contract; the barrier parts the writers of shared memory from its readers.
     unsafe {
         // 1. Prologue: make the table of terms, and wait for the kernel before (PDL).
-        let mut quad = thread::thread_idx_x();
-        while quad < params.filter_quads.get() {
-            shared::store_u32(base + params.table() + 4 * quad, params.term(quad));
-            quad += THREADS;
-        }
+        in_turns(params.filter_quads.get(), |quad| {
+            shared::store_u32(base + params.table() + 4 * quad, params.term(quad))
+        });
         if thread::thread_idx_x() == 0 {
             shared::store_pair(base + params.zeros(), [0.0; 2]);
         }
