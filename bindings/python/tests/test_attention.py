@@ -247,13 +247,13 @@ def test_reads_what_the_attention_before_it_wrote(torch, name, has_lengths):
 
 @both_paths
 @pytest.mark.parametrize("dim", [128, 576])
-@pytest.mark.parametrize("queries", [1, 40])
-def test_a_sequence_with_wrong_tables_on_the_gpu_is_nan(torch, dim, queries, portable):
-    k, q = normal(torch, 4, 1, 16, dim), normal(torch, 3 * queries, 16, dim)
+@pytest.mark.parametrize(("queries", "page"), [(1, 16), (40, 16), (40, 1), (200, 1)])
+def test_a_sequence_with_wrong_tables_on_the_gpu_is_nan(torch, dim, queries, page, portable):
+    k, q = normal(torch, 4, 1, page, dim), normal(torch, 3 * queries, 16, dim)
     right = {
         "cu_seqlens_q": torch.arange(4, device="cuda") * queries,
         "key_lengths": torch.full((3,), 1000, device="cuda"),
-        "block_table": torch.randint(4, (3, 64), device="cuda"),
+        "block_table": torch.randint(4, (3, 1024 // page), device="cuda"),
     }
 
     def attend(tables):
@@ -262,7 +262,7 @@ def test_a_sequence_with_wrong_tables_on_the_gpu_is_nan(torch, dim, queries, por
     expected = attend(right)
     for name, index, value in [
         ("block_table", (2, 0), 4),
-        ("block_table", (2, 62), -1),
+        ("block_table", (2, 999 // page), -1),
         ("key_lengths", 2, 1025),
         ("key_lengths", 2, -1),
         ("cu_seqlens_q", 3, 3 * queries + 1),
@@ -272,3 +272,25 @@ def test_a_sequence_with_wrong_tables_on_the_gpu_is_nan(torch, dim, queries, por
         good, bad = attend(wrong).split(2 * queries)
         assert torch.allclose(good, expected[: 2 * queries], atol=0.01), (name, value)
         assert bad.isnan().all(), (name, value)
+
+
+@both_paths
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_every_page_of_a_long_table_is_checked_in_each_call(torch, has_mask, portable):
+    k, q = normal(torch, 64, 1, 1, 64), normal(torch, 3, 2, 130, 64)
+    table = torch.randint(64, (3, 5000), device="cuda", dtype=torch.int32)
+    mask = normal(torch, 1, 130, 5000) > 0 if has_mask else None
+
+    def attend():
+        return kvferry.attention(q, k, k, block_table=table, mask=mask, portable=portable)
+
+    expected = attend()
+    assert expected.isfinite().all()
+    for sequence, index in [(0, 0), (1, 2047), (2, 2048), (1, 4999)]:
+        page = table[sequence, index].item()
+        table[sequence, index] = 64
+        found, others = attend(), [each for each in range(3) if each != sequence]
+        assert found[sequence].isnan().all(), index
+        assert found[others].equal(expected[others]), index
+        table[sequence, index] = page
+    assert attend().equal(expected)

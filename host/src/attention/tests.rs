@@ -325,6 +325,29 @@ fn the_lengths_and_the_features_choose_the_kernels() {
 }
 
 #[test]
+fn a_long_table_is_checked_before_a_kernel_that_gathers() {
+    let of_pages = |page, keys| {
+        let cache = Tokens::paged(memory(1, 1 << 20), page, [144 * page, 72, 144]);
+        of_tensors(AttentionShape { keys, ..SHAPE }, [padded(0), cache, cache, padded(3)])
+            .block_table(Ids::on_device_i32(memory(5, 3 * 4 * 600)))
+    };
+    let long = plan(of_pages(3, 1537), HOPPER).unwrap();
+    assert_eq!(length_of(&long, "the workspace"), 16 + 3);
+    assert_eq!(long.program.launches[0].grid.blocks, 3);
+
+    let gathering = "attention_gathering_128_f16";
+    for (attention, expected) in [
+        (of_pages(3, 1537), format!("attention_prepare {gathering}")),
+        (of_pages(3, 1536), gathering.into()),
+        (of_pages(3, 1537).workspace(memory(4, 18)), gathering.into()),
+        (of_pages(3, 1537).block_table(&[0u32; 3 * 600][..]), gathering.into()),
+        (of_pages(16, 9000), "attention_sm90_128x64_f16".into()),
+    ] {
+        assert_eq!(kernels(attention.clone(), HOPPER), expected as String, "{attention:?}");
+    }
+}
+
+#[test]
 fn the_copy_of_a_cache_is_bounded_and_takes_only_the_room_that_it_has() {
     let fp8 = |keys| {
         let shape =

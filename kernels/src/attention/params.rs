@@ -128,6 +128,8 @@ pub struct Params {
     pub stages_bias: u32,
     pub unused: u32,
     pub copy: CacheCopy,
+    /// A byte for each sequence, which is 1 if its tables are wrong; or 0 if each block checks them.
+    pub verdicts: u64,
 }
 
 impl Params {

@@ -6,7 +6,9 @@ use cuda_std::thread;
 
 use super::mask::ones;
 use super::work_tile::GpuReader;
-use super::{Broadcast, CacheCopy, MASK_KEYS, MASK_ROWS, Params, Slab, bits_by_lane};
+use super::{
+    Broadcast, CacheCopy, HELPER_THREADS, MASK_KEYS, MASK_ROWS, Params, Slab, bits_by_lane,
+};
 use crate::WARP_LANES;
 use crate::common::element::E5M2;
 use crate::common::tile::CHUNK_BYTES;
@@ -25,6 +27,9 @@ unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tabl
     // SAFETY: the host passes a checked plan, and a block for each tile of its packed mask.
     unsafe {
         memory::store::<32>(params.counter, 0, params.counter != 0 && block == 0 && thread == 0);
+        if params.verdicts != 0 && block < params.batch {
+            check_tables(&params, block, GpuReader::new(own_tables));
+        }
         if !params.is_dense() {
             return;
         }
@@ -82,6 +87,23 @@ unsafe extern "ptx-kernel" fn kvferry_attention_copy_cache(params: Params, own_t
             |address, span| memory::store_pair(address, span.map(f32::from_bits), true),
             |slab| copy_slab(&params, &slab, reader),
         )
+    }
+}
+
+/// Writes the verdict on a sequence's tables. One that the decode kernel takes is checked there.
+///
+/// # Safety
+/// The whole block calls it, for a sequence of a checked plan that has verdicts.
+#[inline(always)]
+unsafe fn check_tables(params: &Params, batch: u32, reader: GpuReader) {
+    let (work, thread) = (params.work_tile_at(batch, 0, 0, reader), thread::thread_idx_x());
+    let is_prefilled = params.list.address == 0 || work.queries > params.list.short_queries;
+    let found = is_prefilled
+        && params.has_wrong_tables::<8>(&work, 0..u32::MAX, (thread, HELPER_THREADS), reader);
+    // SAFETY: the same contract.
+    unsafe {
+        let is_wrong = warp::any_in_block(found);
+        memory::store::<8>(params.verdicts + u64::from(batch), is_wrong.into(), thread == 0);
     }
 }
 

@@ -214,6 +214,14 @@ pub fn sampler(device: &Device) {
         job.fp8_cache = Some(Fp8::E4M3);
     });
     verify_copied(device, &copied, &[2]);
+    // So many pages that they are checked beforehand.
+    for (mask, is_packed) in [(MaskPattern::Causal, true), (MaskPattern::RandomBlocks, false)] {
+        let long_table = job_with(shape([3, 1, 1], 70, 600, 64), |job| {
+            (job.is_ragged, job.is_packed) = ([true; 2], [is_packed; 3]);
+            (job.mask, job.page_tokens) = (mask, Some(1));
+        });
+        verify(device, &long_table);
+    }
     for dim in [64, 128] {
         let capped = job_with(shape([1, 1, 1], 200, 600, dim), |job| {
             (job.mask, job.element, job.softcap) = (MaskPattern::Causal, Element::Bf16, Some(50.0));

@@ -148,7 +148,7 @@ impl<'a> Checked<'a> {
         let has_short = self.known_queries.as_ref().is_none_or(|each| each.iter().any(is_short));
         let is_mixed = may_decode && lists_work && has_short;
         let short_queries = lists_work.then_some(if is_mixed { short } else { 0 });
-        let prefill = Prefill::new(self, kind, hardware, short_queries)?;
+        let prefill = Prefill::new(self, kind, hardware, is_lean, short_queries)?;
         let decode = is_mixed.then(|| Decode::new(self, inputs, hardware, is_lean, short_queries));
         Ok(Choice { prefill: Some(prefill), decode: decode.transpose()?, reason })
     }

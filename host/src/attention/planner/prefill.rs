@@ -17,6 +17,9 @@ use crate::{Error, Result};
 const MAX_DIM: u32 = 256;
 /// The fixed cost of a tile of keys, as a number of query rows.
 const OVERHEAD_ROWS: u32 = 40;
+/// In a kernel that gathers, the warp that checks a sequence's pages holds up V meanwhile. With more
+/// pages than this, it is quicker to check them beforehand.
+const MAX_PAGES_CHECKED_IN_PASSING: usize = 512;
 
 /// The families of prefill kernels.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,6 +43,8 @@ pub struct Prefill {
     entries: usize,
     /// Of the packed mask: sequences, heads, tiles of rows, and tiles of keys.
     mask_tiles: [usize; 4],
+    /// One for each sequence if its tables are checked beforehand, or else none.
+    verdicts: usize,
 }
 
 impl Checked<'_> {
@@ -84,6 +89,7 @@ impl Prefill {
         checked: &Checked,
         kind: Kind,
         hardware: Hardware,
+        is_lean: bool,
         short_queries: Option<usize>,
     ) -> Result<Self> {
         let AttentionShape { batch, heads, queries, keys, .. } = checked.request.shape;
@@ -123,6 +129,8 @@ impl Prefill {
         let has_tables =
             checked.request.query_table.is_some() || checked.request.key_table.is_some();
         let is_uneven = has_tables || params.is_dense() || params.window != [UNBOUNDED; 2];
+        let has_long_table = params.pages.integers.table.is_foreign()
+            && checked.page_tokens().is_some_and(|page| keys > page * MAX_PAGES_CHECKED_IN_PASSING);
         Ok(Self {
             variant,
             kind,
@@ -131,6 +139,7 @@ impl Prefill {
             claims_work: is_hopper && is_uneven && work_tiles > resident,
             entries: if short_queries.is_some() { work_tiles } else { 0 },
             mask_tiles,
+            verdicts: if kind == Kind::Gathering && has_long_table && !is_lean { batch } else { 0 },
         })
     }
 
@@ -142,18 +151,23 @@ impl Prefill {
         self.short_queries.is_some()
     }
 
-    /// The workspace has the list or just its counter, then a dense mask's bits, then its flags.
-    /// These are where each of the three ends.
-    fn workspace_ends(&self) -> [usize; 3] {
+    /// The workspace has the list or just its counter, then a dense mask's bits, its flags, and the
+    /// verdicts. These are where each of the four ends.
+    fn workspace_ends(&self) -> [usize; 4] {
         let tiles: usize = self.mask_tiles.iter().product();
         let list = (1 + self.entries) * WorkList::ENTRY_BYTES as usize;
         let bits = list + tiles * (MASK_ROWS * MASK_KEYS / 8) as usize;
-        [list, bits, bits + tiles]
+        [list, bits, bits + tiles, bits + tiles + self.verdicts]
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let is_needed = self.mask_tiles[0] != 0 || self.claims_work || self.lists_work();
-        if is_needed { self.workspace_ends()[2] } else { 0 }
+        let is_needed = self.needs_preparing() || self.lists_work();
+        if is_needed { self.workspace_ends()[3] } else { 0 }
+    }
+
+    /// The kernel that lists the work zeroes the counter itself.
+    fn needs_preparing(&self) -> bool {
+        self.mask_tiles[0] != 0 || self.verdicts != 0 || self.claims_work && !self.lists_work()
     }
 
     /// Returns what it does, for the plan's summary.
@@ -185,12 +199,14 @@ impl Prefill {
                 Schedule::l2_group_heads(&params, keys as u32, row_tiles / batch, hardware.sms);
             params.schedule = Schedule::new(batch, heads, row_tiles / batch, group);
         }
-        if params.is_dense() || self.claims_work && !self.lists_work() {
+        if self.needs_preparing() {
             let [_, heads, row_tiles, key_tiles] =
                 self.mask_tiles.map(|tiles| Divisor::new(tiles.max(1) as u32));
-            let [bits, flags, _] = self.workspace_ends().map(|end| workspace + end as u64);
+            let [bits, flags, verdicts, _] =
+                self.workspace_ends().map(|end| workspace + end as u64);
             params.packed = PackedMask { bits, flags, key_tiles, row_tiles, heads, unused: 0 };
-            let blocks = self.mask_tiles.iter().product::<usize>().max(1);
+            params.verdicts = if self.verdicts != 0 { verdicts } else { 0 };
+            let blocks = self.mask_tiles.iter().product::<usize>().max(self.verdicts).max(1);
             checked.computation.launch(PREPARE, &params, blocks as u32).uses_pdl =
                 hardware.has_bulk;
         }

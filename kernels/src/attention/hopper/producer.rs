@@ -339,8 +339,11 @@ impl<
         unsafe {
             if work.batch != last.batch {
                 let lanes = (warp::opaque_lane(), WARP_LANES);
-                let found =
-                    self.params.has_wrong_tables::<PAGES>(work, 0..u32::MAX, lanes, self.reader);
+                let found = if GATHERS && self.params.verdicts != 0 {
+                    memory::load::<8>(self.params.verdicts + u64::from(work.batch), true) != 0
+                } else {
+                    self.params.has_wrong_tables::<PAGES>(work, 0..u32::MAX, lanes, self.reader)
+                };
                 *last = Verdict { batch: work.batch, is_wrong: warp::any(found) };
             }
             let (pipeline, verdict) = self.verdict();
