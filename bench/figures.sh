@@ -4,7 +4,7 @@
 #   bench/figures.sh reference.so cub.so FOLDER
 #
 # It needs `cargo xtask dist`, that wheel installed beside PyTorch, the engines, FlashInfer, CuPy and
-# matplotlib, and ncu.
+# matplotlib, and ncu. LMCache's compiled modules must have been built for that PyTorch.
 set -uo pipefail
 reference=$(realpath "${1:?the reference library}") cub=$(realpath "${2:?the CUB library}")
 out=$(realpath "${3:?a folder}")
@@ -24,6 +24,14 @@ profile() {
         $bench "${@:3}" --iters 1
 }
 
+# Five servers fit an H200 together. They have full CUDA graphs, and no torch.compile.
+serve() {
+    local sizes='"prefill_cudagraph_capture_token_sizes": [1, 2, 4, 8, 16, 24, 32, 80, 144, 288, 544]'
+    measure "server-$1" python3 bench/peers/server.py "${@:2}" --at-once 5 --out "$out/$1" -- \
+        --compilation-config "{\"mode\": 0, \"cudagraph_mode\": \"FULL\", $sizes}" \
+        --kernel-config.enable_jit_warmup=false
+}
+
 measure doctor $bench doctor
 measure peers $bench peers --reference "$reference" --cub "$cub" --iters 11
 measure kv $bench kv --num-blocks 1,4,16,64 --tokens-per-block 16,64 --warmup 1 --iters 7 \
@@ -36,7 +44,8 @@ for dim in 128 64; do
 done
 measure pitched $bench pitched --warmup 2 --iters 15
 measure pitched-sweep $bench pitched --sweep --warmup 1 --iters 7
-measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex,neighbours --iters 3
+measure transfer $bench transfer --job offload,fp8,reshard,mla,duplex --iters 3
+measure transfer-neighbours $bench transfer --job neighbours --iters 3
 measure planning $bench transfer --job planning --iters 201
 for script in ranks pools neighbours graph_slowdown by_layer stalls call_cost write cliffs sweep \
     prefill_features ceilings vllm_offload sglang_hicache lmcache_transfers offloaded_cache; do
@@ -47,10 +56,11 @@ for model in HuggingFaceTB/SmolLM2-{135,360}M-Instruct openai-community/gpt2 Ele
 done
 measure real-kv python3 bench/peers/real_kv.py "$out/kv.pt"
 measure packing python3 bench/peers/packing.py "$out/kv.pt"
-measure server-8b python3 bench/peers/server.py 8b --at-once 6 --out "$out/8b"
-measure server-70b python3 bench/peers/server.py 70b-tp8 --at-once 5 --out "$out/70b" \
-    --servers vllm blhnc lossless int8 int4 --loads reload first_token chat \
+serve 8b 8b --servers vllm blhnc lossless int8 int4
+serve whole-gpu 8b --servers lossless --gpu-tokens 0 --loads reload first_token
+serve 70b 70b-tp8 --servers vllm blhnc lossless int8 int4 --loads reload first_token chat \
     --host-tokens 294912 --gpu-tokens 104448 --clients 18
+serve soak small --servers vllm lossless int8 int4 --loads soak
 measure llama python3 bindings/python/examples/offload_llama.py
 measure kvbm-permute $bench permute --reference $ours --num-blocks 32 --iters 11
 measure kvbm-copy $bench peers --reference $ours --iters 5

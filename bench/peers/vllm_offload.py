@@ -25,7 +25,9 @@ def measure(model: Model) -> None:
     workers, last = [spec.get_worker(caches) for spec in specs], caches.tensors[-1].tensor
     cells: list[list[str]] = [[], []]
     for tokens in LENGTHS:
-        blocks, chunks = (scattered(tokens // PAGE_TOKENS, room).tolist() for _ in range(2))
+        # A load skips block 0, which is vLLM's null block.
+        blocks = (1 + scattered(tokens // PAGE_TOKENS, room - 1)).tolist()
+        chunks = scattered(len(blocks), room).tolist()
         job, expected = vllm_setup.job(caches, [blocks], [0], chunks), last[blocks]
         for worker in workers:
             run(worker, job, False)
