@@ -337,7 +337,11 @@ fn a_long_table_is_checked_before_a_kernel_that_gathers() {
 
     let gathering = "attention_gathering_128_f16";
     for (attention, expected) in [
-        (of_pages(3, 1537), format!("attention_prepare {gathering}")),
+        (of_pages(3, 1537), format!("attention_check_tables {gathering}")),
+        (
+            of_pages(3, 1537).mask(DenseMask::bytes(vast(6))),
+            format!("attention_check_tables attention_prepare {gathering}"),
+        ),
         (of_pages(3, 1536), gathering.into()),
         (of_pages(3, 1537).workspace(memory(4, 18)), gathering.into()),
         (of_pages(3, 1537).block_table(&[0u32; 3 * 600][..]), gathering.into()),

@@ -132,11 +132,13 @@ variants! {
 
 /// Threads in a block of the kernels below.
 pub const HELPER_THREADS: u32 = 4 * MASK_ROWS;
-/// Zeroes the counter of work tiles, checks long tables with a block for each sequence, and packs a
-/// dense mask with a block for each of its tiles.
+/// Zeroes the counter of work tiles, and packs a dense mask: a block for each of its tiles.
 pub const PREPARE: Entry = Entry::new::<Params>("kvferry_attention_prepare", HELPER_THREADS, 0);
 /// Fills the [`WorkList`], on any grid.
 pub const LIST_WORK: Entry = Entry::new::<Params>("kvferry_attention_list_work", HELPER_THREADS, 0);
+/// Zeroes that counter too, and writes the [verdicts](Params::verdicts): a block for each sequence.
+pub const CHECK_TABLES: Entry =
+    Entry::new::<Params>("kvferry_attention_check_tables", HELPER_THREADS, 0);
 /// Fills the [`CacheCopy`], on any grid.
 pub const COPY_CACHE: Entry =
     Entry::new::<Params>("kvferry_attention_copy_cache", HELPER_THREADS, 0);

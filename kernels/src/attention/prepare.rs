@@ -26,10 +26,7 @@ unsafe extern "ptx-kernel" fn kvferry_attention_prepare(params: Params, own_tabl
     pdl::follow_earlier_kernels();
     // SAFETY: the host passes a checked plan, and a block for each tile of its packed mask.
     unsafe {
-        memory::store::<32>(params.counter, 0, params.counter != 0 && block == 0 && thread == 0);
-        if params.verdicts != 0 && block < params.batch {
-            check_tables(&params, block, GpuReader::new(own_tables));
-        }
+        zero_counter(&params);
         if !params.is_dense() {
             return;
         }
@@ -76,6 +73,24 @@ unsafe extern "ptx-kernel" fn kvferry_attention_list_work(params: Params, own_ta
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "ptx-kernel" fn kvferry_attention_check_tables(params: Params, own_tables: u64) {
+    let (batch, thread) = (thread::block_idx_x(), thread::thread_idx_x());
+    pdl::follow_earlier_kernels();
+    // SAFETY: the host passes a checked plan, and a block for each of its verdicts.
+    unsafe {
+        zero_counter(&params);
+        let reader = GpuReader::new(own_tables);
+        let work = params.work_tile_at(batch, 0, 0, reader);
+        // The decode kernel checks the sequences that it takes.
+        let is_prefilled = params.list.address == 0 || work.queries > params.list.short_queries;
+        let found = is_prefilled
+            && params.has_wrong_tables::<8>(&work, 0..u32::MAX, (thread, HELPER_THREADS), reader);
+        let is_wrong = warp::any_in_block(found);
+        memory::store::<8>(params.verdicts + u64::from(batch), is_wrong.into(), thread == 0);
+    }
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "ptx-kernel" fn kvferry_attention_copy_cache(params: Params, own_tables: u64) {
     pdl::follow_earlier_kernels();
     // SAFETY: the host passes a checked plan, whose workspace has room for the copy.
@@ -90,21 +105,13 @@ unsafe extern "ptx-kernel" fn kvferry_attention_copy_cache(params: Params, own_t
     }
 }
 
-/// Writes the verdict on a sequence's tables. One that the decode kernel takes is checked there.
-///
 /// # Safety
-/// The whole block calls it, for a sequence of a checked plan that has verdicts.
+/// The plan is checked, and no kernel that claims work has started.
 #[inline(always)]
-unsafe fn check_tables(params: &Params, batch: u32, reader: GpuReader) {
-    let (work, thread) = (params.work_tile_at(batch, 0, 0, reader), thread::thread_idx_x());
-    let is_prefilled = params.list.address == 0 || work.queries > params.list.short_queries;
-    let found = is_prefilled
-        && params.has_wrong_tables::<8>(&work, 0..u32::MAX, (thread, HELPER_THREADS), reader);
-    // SAFETY: the same contract.
-    unsafe {
-        let is_wrong = warp::any_in_block(found);
-        memory::store::<8>(params.verdicts + u64::from(batch), is_wrong.into(), thread == 0);
-    }
+unsafe fn zero_counter(params: &Params) {
+    let is_first = thread::block_idx_x() == 0 && thread::thread_idx_x() == 0;
+    // SAFETY: the same contract, and a counter is in the workspace.
+    unsafe { memory::store::<32>(params.counter, 0, params.counter != 0 && is_first) }
 }
 
 /// The slab's rows lie end to end in the copy, and neighbouring lanes write neighbouring chunks.

@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 use kvferry_kernels::attention::{
-    BOUNDED, Broadcast, GATHERING, HOPPER, HopperParams, LIST_WORK, MASK_KEYS, MASK_ROWS, PORTABLE,
-    PREPARE, PackedMask, Schedule, Tiling, UNBOUNDED, Variant, WorkList,
+    BOUNDED, Broadcast, CHECK_TABLES, GATHERING, HOPPER, HopperParams, LIST_WORK, MASK_KEYS,
+    MASK_ROWS, PORTABLE, PREPARE, PackedMask, Schedule, Tiling, UNBOUNDED, Variant, WorkList,
 };
 use kvferry_kernels::common::divisor::Divisor;
 
@@ -161,13 +161,9 @@ impl Prefill {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let is_needed = self.needs_preparing() || self.lists_work();
+        let is_needed =
+            self.mask_tiles[0] != 0 || self.claims_work || self.lists_work() || self.verdicts != 0;
         if is_needed { self.workspace_ends()[3] } else { 0 }
-    }
-
-    /// The kernel that lists the work zeroes the counter itself.
-    fn needs_preparing(&self) -> bool {
-        self.mask_tiles[0] != 0 || self.verdicts != 0 || self.claims_work && !self.lists_work()
     }
 
     /// Returns what it does, for the plan's summary.
@@ -199,14 +195,17 @@ impl Prefill {
                 Schedule::l2_group_heads(&params, keys as u32, row_tiles / batch, hardware.sms);
             params.schedule = Schedule::new(batch, heads, row_tiles / batch, group);
         }
-        if self.needs_preparing() {
+        let [bits, flags, verdicts, _] = self.workspace_ends().map(|end| workspace + end as u64);
+        if self.verdicts != 0 {
+            params.verdicts = verdicts;
+            checked.computation.launch(CHECK_TABLES, &params, batch).uses_pdl = true;
+        }
+        let is_counter_zeroed = self.lists_work() || self.verdicts != 0;
+        if params.is_dense() || self.claims_work && !is_counter_zeroed {
             let [_, heads, row_tiles, key_tiles] =
                 self.mask_tiles.map(|tiles| Divisor::new(tiles.max(1) as u32));
-            let [bits, flags, verdicts, _] =
-                self.workspace_ends().map(|end| workspace + end as u64);
             params.packed = PackedMask { bits, flags, key_tiles, row_tiles, heads, unused: 0 };
-            params.verdicts = if self.verdicts != 0 { verdicts } else { 0 };
-            let blocks = self.mask_tiles.iter().product::<usize>().max(self.verdicts).max(1);
+            let blocks = self.mask_tiles.iter().product::<usize>().max(1);
             checked.computation.launch(PREPARE, &params, blocks as u32).uses_pdl =
                 hardware.has_bulk;
         }

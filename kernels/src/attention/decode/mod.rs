@@ -24,7 +24,7 @@ mod tiling;
 pub use split::{Piece, Row, Sequences, Share, Split};
 pub use tiling::{MlaMemory, Tiling, WARPS};
 
-use super::{COPY_CACHE, HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
+use super::{CHECK_TABLES, COPY_CACHE, HELPER_THREADS, HopperParams, LIST_WORK, PREPARE, Params};
 use crate::WARP_LANES;
 use crate::common::element::{E4M3, E5M2};
 use crate::common::tile::WARPGROUP_THREADS;
@@ -91,7 +91,7 @@ pub const MERGE: Entry = Entry::new::<Params>("kvferry_attention_merge", 2 * HEL
 /// Prefill's helpers are here too, since they need a build for sm_90 to use PDL.
 pub const MODULE: Module = Module {
     name: "decode",
-    entries: &crate::entries_of!(VARIANTS; MERGE, PREPARE, LIST_WORK, COPY_CACHE),
+    entries: &crate::entries_of!(VARIANTS; MERGE, PREPARE, LIST_WORK, CHECK_TABLES, COPY_CACHE),
     builds: Builds::Both,
     is_unrolled: true,
 };
