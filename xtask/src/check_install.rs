@@ -95,8 +95,9 @@ pub fn run() -> Result<()> {
     outside.rust_program("from-git", &format!("kvferry.git = '{url}'"))?;
     println!("a git dependency: ok");
 
-    outside
-        .run("cargo", &["install", "--quiet", "--locked", "--root", ".", "--git", &url, "bench"])?;
+    // In a shared target folder, `cargo install` takes an earlier commit's crates for this one's.
+    let install = ["install", "--quiet", "--locked", "--root", ".", "--target-dir", "build"];
+    outside.run("cargo", &[&install[..], &["--git", &url, "bench"]].concat())?;
     let permute = ["permute", "--direction", "h2h", "--num-blocks", "1", "--iters", "1"];
     outside.run(folder.path().join("bin/kvferry-bench"), &permute)?;
     println!("cargo install --git: ok");
